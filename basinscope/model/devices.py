@@ -1,4 +1,9 @@
-"""Device selection and memory management."""
+"""Device selection, memory management and float32 precision."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
@@ -36,3 +41,52 @@ def is_out_of_memory(error: Exception) -> bool:
 
 def release_memory() -> None:
     clear_device_cache(garbage_collection=True)
+
+
+class _PrecisionOverride:
+    """torch's settings are process-wide: the first thread to enter sets them, and the last restores them."""
+
+    def __init__(self) -> None:
+        self._lock, self._entry_count, self._restore_stack = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._entry_count:
+                self._set_ieee()
+            self._entry_count += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._entry_count -= 1
+            if not self._entry_count:
+                self._restore_stack.close()
+
+    def _set_ieee(self) -> None:
+        """torch raises where its per-operator settings and its two older flags disagree, so this sets both kinds."""
+        backends: Any = torch.backends
+        cudnn, mkldnn, stack = backends.cudnn, backends.mkldnn, self._restore_stack
+        cudnn_allows_tf32 = cudnn.conv.fp32_precision == "tf32"
+        operators = backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv
+        for operator in operators:
+            stack.callback(setattr, operator, "fp32_precision", operator.fp32_precision)
+        stack.callback(setattr, cudnn, "allow_tf32", cudnn_allows_tf32)
+        cudnn.allow_tf32 = False
+        for operator in operators:
+            operator.fp32_precision = "ieee"
+        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+
+
+_precision_override = _PrecisionOverride()
+
+
+@contextmanager
+def use_ieee_float32() -> Iterator[None]:
+    """Disable TF32, bfloat16 products of float32 tensors, and autocast. Also a decorator.
+
+    The caller may have enabled them, and so does TORCH_ALLOW_TF32_CUBLAS_OVERRIDE=1, which NVIDIA's images set.
+    """
+    with _precision_override, ExitStack() as stack:
+        for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
+            stack.enter_context(torch.autocast(device_type, enabled=False))
+        yield

@@ -6,6 +6,7 @@ from typing import Any
 
 from basinscope.core.errors import InputError
 from basinscope.model.checkpoint import LoraCheckpoint, translate_load_errors
+from basinscope.model.devices import use_ieee_float32
 
 _KEY_PREFIX = "base_model.model."
 
@@ -25,6 +26,7 @@ def check_adapter_shapes(meta_network: Any, adapter: LoraCheckpoint, model_name:
         ) from error
 
 
+@use_ieee_float32()
 def apply_adapter(network: Any, adapter: LoraCheckpoint) -> Any:
     """Return `network` with the adapter merged into its weights, or attached to them if they are quantized."""
     peft_model = _attach_adapter(network, adapter, *_read_adapter(adapter), torch_device="cpu")

@@ -11,6 +11,7 @@ from torch.nn.functional import embedding_bag
 
 from basinscope.core.errors import BasinscopeError, summarize_error
 from basinscope.model import cuda
+from basinscope.model.devices import use_ieee_float32
 from basinscope.model.edits import Edit
 from basinscope.model.transfer import copy_to_device
 from basinscope.sae.screening import ScreenedEncoder
@@ -32,6 +33,7 @@ class SaeEncoder:
         self._screened_encoder: ScreenedEncoder | None = None
         self.notes: list[str] = []
 
+    @use_ieee_float32()
     @torch.inference_mode()
     def encode(self, vectors: np.ndarray) -> tuple[csr_array, np.ndarray]:
         """Return the codes, and for each row the squared error and the cosine of its reconstruction."""
@@ -97,6 +99,7 @@ class SaeEncoder:
         states = states.to(self._module.device, torch.float32)
         return states - states.mean(-1, keepdim=True) if self._is_centered else states
 
+    @use_ieee_float32()
     def compute_shift(self, states: torch.Tensor, features: np.ndarray | torch.Tensor, value: float) -> torch.Tensor:
         """Return the change in each state from setting `features` to `value`: (value − activation) × decoder row."""
         module, inputs = self._module, self._preprocess(states)

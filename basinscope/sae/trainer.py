@@ -12,10 +12,13 @@ from sae_lens import SAETrainer, TopKTrainingSAE, TopKTrainingSAEConfig
 from sae_lens.config import SAETrainerConfig
 from sae_lens.saes.sae import SAEMetadata
 
+from basinscope.model.devices import use_ieee_float32
+
 _BATCH_SIZE = 256
 _LEARNING_RATE = 3e-3
 
 
+@use_ieee_float32()
 def train_top_k(
     vectors: np.ndarray,
     output_directory: Path,

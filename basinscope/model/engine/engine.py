@@ -16,7 +16,7 @@ from basinscope.core.hook_point import Component
 from basinscope.core.layers import EMBED
 from basinscope.model.adapter import ModelAdapter
 from basinscope.model.components import get_component_modules, probe_components
-from basinscope.model.devices import is_out_of_memory, release_memory
+from basinscope.model.devices import is_out_of_memory, release_memory, use_ieee_float32
 from basinscope.model.engine import self_check
 from basinscope.model.engine.compilation import Backend, should_compile
 from basinscope.model.engine.fast_paths import FastPath, FastPaths
@@ -33,6 +33,7 @@ _BatchRunner = Callable[[list[Request]], list[Response]]
 class Engine:
     """Takes over a transformers causal model, whose attention, linear layers and norms it may replace."""
 
+    @use_ieee_float32()
     @torch.inference_mode(False)  # the modules that it creates must work under autograd
     @torch.no_grad()
     def __init__(self, network: Any) -> None:
@@ -53,6 +54,7 @@ class Engine:
             response.load_states()
         return responses
 
+    @use_ieee_float32()
     @torch.inference_mode()
     def submit(self, requests: Sequence[Request], progress_callback: ProgressCallback | None = None) -> list[Response]:
         """Like `run`, but the states may still be on the device. Reading them waits, and raises if they overflowed."""
@@ -65,6 +67,7 @@ class Engine:
             self._resume_decoding(requests, responses)
         return responses
 
+    @use_ieee_float32()
     @torch.inference_mode(False)
     def compute_gradients(self, requests: Sequence[Request]) -> tuple[np.ndarray, np.ndarray]:
         """Each request's metric, and its gradient with respect to the vector of its first edit, an `AddEdit`."""
@@ -82,6 +85,7 @@ class Engine:
         if should_compile(self.adapter, token_count):
             self.compile_blocks()
 
+    @use_ieee_float32()
     @torch.inference_mode()
     def compile_blocks(self, backend: Backend = "inductor") -> None:
         """Requests that only read states then run on compiled blocks, if those pass the self-check."""
@@ -99,6 +103,7 @@ class Engine:
             notes.append("Some weights did not fit on the GPU and were offloaded, which is much slower.")
         return notes
 
+    @use_ieee_float32()
     @torch.inference_mode()
     def compute_head_maps(self, layer: int) -> np.ndarray:
         """`[heads, head_dim, width]`: what a unit of each head's output adds to the projection of all heads."""
@@ -114,6 +119,7 @@ class Engine:
             self._check_components()
         return self._heads_width if component == "heads" else self.adapter.config.hidden_size
 
+    @use_ieee_float32()
     @torch.inference_mode()
     def _check_components(self) -> None:
         with self._lock:
