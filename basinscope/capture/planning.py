@@ -85,15 +85,20 @@ class ArraySelection:
     sae_inputs: Sequence[tuple[Layer, Site]] = ()
 
 
+@dataclass(frozen=True)
+class CaptureInput:
+    """The prompts, and the options of `capture_prompts` that build and format their text."""
+
+    prompts: PromptTable
+    formatting: PromptFormat
+    template: str | None
+    text_column: str | None
+
+
 def plan_capture(
-    prompts: PromptTable,
-    formatting: PromptFormat,
-    template: str | None,
-    text_column: str | None,
-    selection: ArraySelection,
-    model: ModelLike,
-    existing: StoreReader | None,
+    source: CaptureInput, selection: ArraySelection, model: ModelLike, existing: StoreReader | None
 ) -> CapturePlan:
+    prompts, formatting, template, text_column = source.prompts, source.formatting, source.template, source.text_column
     if model.dtype not in _BYTES_PER_VALUE:
         raise InputError(f"Unknown dtype {model.dtype!r}. Use auto, {', '.join(_BYTES_PER_VALUE)}.")
     base = existing if selection.append else None

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,10 +15,10 @@ import pandas as pd
 from basinscope import __version__
 from basinscope.capture.compatibility import find_conflicts
 from basinscope.capture.heads import get_head_shape
-from basinscope.capture.planning import ArraySelection, CapturePlan, plan_capture
+from basinscope.capture.planning import ArraySelection, CaptureInput, CapturePlan, plan_capture
 from basinscope.capture.reading import compute_windows
 from basinscope.capture.scheduling import estimate_token_count, group_windows
-from basinscope.capture.workers import ModelSpec
+from basinscope.capture.workers import CaptureModel, LoadOptions, ModelSpec
 from basinscope.core.cluster import current_cluster
 from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import BasinscopeError, InputError
@@ -123,106 +123,123 @@ def capture_prompts(
     check_output_paths({"--out": out}, [prompts, model, sae, adapter])
     formatting = PromptFormat(chat, system, prefill, dict(chat_options or {}), truncate)
     choices = list(dict.fromkeys(map(parse_token_choice, [tokens] if isinstance(tokens, str) else tokens or ())))
-    if "all" in choices and layer is None:
-        raise InputError("--tokens all stores every token, which is large. Choose layers with --layer.")
     sites = list(dict.fromkeys(map(parse_site, [site] if isinstance(site, str) else site or ())))
-    if sae and choices and all(map(is_mean_choice, choices)):
-        raise InputError(MEAN_TOKENS_ERROR)
-    if not chat and (chat_choices := [choice for choice in choices if choice in ("last-user", "response")]):
-        raise InputError(f"--tokens {chat_choices[0]} needs --chat.")
-    if adapter is not None and not isinstance(model, str | os.PathLike):
-        raise InputError("The model is already loaded, so --adapter cannot be applied. Pass it to load_model.")
-    if append and overwrite:
-        raise InputError("--append adds to a store and --overwrite replaces it. Pass one of them.")
-    if out is None and (append or not dry_run):
-        raise InputError("An output directory is required. Pass --out.")
-    prompt_table = read_prompts(prompts, text_column=text_column, template=template, chat=chat)
     selection = ArraySelection(layer, choices, generate, generate_layer, append, sites)
-    create_plan = partial(plan_capture, prompt_table, formatting, template, text_column)
+    loading = LoadOptions(revision, device, dtype, trust_remote_code, adapter, allow_other_model)
+    options = _CaptureOptions(model, loading, selection, sae, out, overwrite, progress)
+    _validate_options(options, formatting, dry_run)
+    table = read_prompts(prompts, text_column=text_column, template=template, chat=chat)
+    source = CaptureInput(table, formatting, template, text_column)
+    return _estimate_capture(source, options) if dry_run else _capture_to_store(source, options)
 
-    if dry_run:
-        from basinscope.model.metadata import ModelMetadata
 
-        metadata = (
-            ModelMetadata(model, revision, device, dtype, adapter, allow_other_model)
-            if isinstance(model, str | os.PathLike)
-            else model
+@dataclass(frozen=True)
+class _CaptureOptions:
+    """The options of `capture_prompts` other than the prompts and their formatting."""
+
+    model: ModelSource
+    loading: LoadOptions
+    selection: ArraySelection
+    sae: SaeNames | None
+    out: str | os.PathLike[str] | None
+    overwrite: bool
+    progress: bool
+
+
+def _validate_options(options: _CaptureOptions, formatting: PromptFormat, dry_run: bool) -> None:
+    selection, choices = options.selection, options.selection.token_choices
+    if "all" in choices and selection.layer is None:
+        raise InputError("--tokens all stores every token, which is large. Choose layers with --layer.")
+    if options.sae and choices and all(map(is_mean_choice, choices)):
+        raise InputError(MEAN_TOKENS_ERROR)
+    if not formatting.chat and (chat_choices := [choice for choice in choices if choice in ("last-user", "response")]):
+        raise InputError(f"--tokens {chat_choices[0]} needs --chat.")
+    if options.loading.adapter is not None and not isinstance(options.model, str | os.PathLike):
+        raise InputError("The model is already loaded, so --adapter cannot be applied. Pass it to load_model.")
+    if selection.append and options.overwrite:
+        raise InputError("--append adds to a store and --overwrite replaces it. Pass one of them.")
+    if options.out is None and (selection.append or not dry_run):
+        raise InputError("An output directory is required. Pass --out.")
+
+
+def _estimate_capture(source: CaptureInput, options: _CaptureOptions) -> Result:
+    from basinscope.model.metadata import ModelMetadata
+
+    model, loading, selection, out = options.model, options.loading, options.selection, options.out
+    metadata = (
+        ModelMetadata(
+            model, loading.revision, loading.device, loading.dtype, loading.adapter, loading.allow_other_model
         )
-        existing = open_store(str(out), allow_partial=True) if append else None
-        if out is not None and not (append or overwrite) and Path(out).expanduser().is_dir():
-            with suppress(BasinscopeError):  # the directory holds no store to resume
-                selection = _select_for_resume(selection, open_store(out, allow_partial=True))
-        plan = create_plan(selection, metadata, existing)
-        if sae:
-            plan.notes.append("A dry run reads no SAE, so it counts neither codes nor a layer that one adds.")
-        return _build_result(plan, {"dry_run": True, "estimated_bytes": plan.estimated_bytes})
+        if isinstance(model, str | os.PathLike)
+        else model
+    )
+    existing = open_store(str(out), allow_partial=True) if selection.append else None
+    if out is not None and not (selection.append or options.overwrite) and Path(out).expanduser().is_dir():
+        with suppress(BasinscopeError):  # the directory holds no store to resume
+            selection = _select_for_resume(selection, open_store(out, allow_partial=True))
+    plan = plan_capture(source, selection, metadata, existing)
+    if options.sae:
+        plan.notes.append("A dry run reads no SAE, so it counts neither codes nor a layer that one adds.")
+    return _build_result(plan, {"dry_run": True, "estimated_bytes": plan.estimated_bytes})
 
-    with lock_output_directory(str(out), overwrite=overwrite) as output:
-        cluster, existing = current_cluster.get(), output.existing
-        if isinstance(model, str | os.PathLike):
-            spec = ModelSpec(
-                str(model),
-                revision,
-                device,
-                dtype,
-                trust_remote_code,
-                None if adapter is None else str(adapter),
-                allow_other_model,
-            )
-        else:
-            spec = ModelSpec(
-                model.name,
-                model.revision,
-                device,
-                model.dtype,
-                model.trust_remote_code,
-                model.adapter,
-                allow_other_model=True,
-            )
-        if cluster:
-            spec, worker_provenance, local_model = spec.resolve_on_cluster(cluster)
-        else:
-            local_model = spec.load() if isinstance(model, str | os.PathLike) else model
-        get_provenance = (lambda: worker_provenance) if cluster else local_model.get_provenance
-        saes = find_saes(sae)
+
+def _capture_to_store(source: CaptureInput, options: _CaptureOptions) -> Result:
+    out, append, overwrite = str(options.out), options.selection.append, options.overwrite
+    with lock_output_directory(out, overwrite=overwrite) as output:
+        model = CaptureModel.open(options.model, options.loading)
+        saes = find_saes(options.sae)
         for files in saes:
-            # The model's weights are downloaded for this check only if the SAE records their fingerprint.
-            identity = {"model": local_model.name, "adapter": local_model.adapter, "blocks": local_model.block_count}
-            identity["fingerprint"] = files.model_fingerprint and get_provenance()["fingerprint"]
-            heads = get_head_shape(local_model.get_setting, local_model.width) if files.site == "heads" else None
-            width = heads.count * heads.width if heads else local_model.width
-            files.require_compatible(width, identity, allow_other_model=allow_other_model)
-
-        def create_checked_plan(selection: ArraySelection) -> CapturePlan:
-            plan, provenance = create_plan(selection, local_model, existing), get_provenance()
-            provenance["versions"]["basinscope"] = __version__
-            plan.layout.manifest.provenance = {"source": "capture", **provenance}
-            if existing is not None:
-                plan.layout.conflicts += find_conflicts(existing, plan.tokens, local_model)
-            return plan
-
-        selection = replace(selection, sae_inputs=[(files.layer, files.site) for files in saes])
-        plan = create_checked_plan(resume_selection := _select_for_resume(selection, existing))
-        may_replace = overwrite and resume_selection is not selection
-        if may_replace and existing is not None and plan.layout.find_differences(existing.manifest, is_append=False):
-            plan = create_checked_plan(selection)  # a new store replaces the old one, so the defaults apply
+            _require_compatible_sae(files, model, options.loading.allow_other_model)
+        selection = replace(options.selection, sae_inputs=[(files.layer, files.site) for files in saes])
+        plan = _plan_for_store(source, selection, model, output.existing, overwrite)
         manifest = plan.layout.manifest
         device_type = manifest.provenance["device"]  # `prepare` restores an existing store's first provenance
         write_plan = output.prepare(plan.layout, is_append=append)
-        replaced_codes = [] if append else _find_replaced_codes(manifest.codes, saes, str(out), overwrite)
+        replaced_codes = [] if append else _find_replaced_codes(manifest.codes, saes, out, overwrite)
         jobs = plan_encoding(manifest.activation_keys, manifest.codes, saes, (), overwrite=overwrite)
         write_plan.require_disk_space(plan.get_bytes_per_row)
-        details: dict[str, Any] = {"store": str(out), "device": device_type}
-        details |= _run_capture(write_plan, plan, local_model, spec, device_type, progress)
+        details: dict[str, Any] = {"store": out, "device": device_type}
+        details |= _run_capture(write_plan, plan, model.local, model.spec, device_type, options.progress)
         store = output.open_finished_store()
         if jobs:
-            if local_model is not model:
-                local_model.unload()
-            encoded = encode_all(store, jobs, device if cluster else local_model.device, progress)
+            if model.local is not options.model:
+                model.local.unload()
+            device = options.loading.device if current_cluster.get() else model.local.device
+            encoded = encode_all(store, jobs, device, options.progress)
             details["codes"] = encoded.rows.to_dict("records")
             plan.notes += encoded.summary["notes"] + remove_codes(store, replaced_codes)
         plan.notes += store.find_outdated_results()
     return _build_result(plan, details)
+
+
+def _require_compatible_sae(files: SaeFiles, model: CaptureModel, allow_other_model: bool) -> None:
+    local = model.local
+    identity = {"model": local.name, "adapter": local.adapter, "blocks": local.block_count}
+    # The model's weights are downloaded for this check only if the SAE records their fingerprint.
+    identity["fingerprint"] = files.model_fingerprint and model.get_provenance()["fingerprint"]
+    heads = get_head_shape(local.get_setting, local.width) if files.site == "heads" else None
+    width = heads.count * heads.width if heads else local.width
+    files.require_compatible(width, identity, allow_other_model=allow_other_model)
+
+
+def _plan_for_store(
+    source: CaptureInput, selection: ArraySelection, model: CaptureModel, existing: StoreReader | None, overwrite: bool
+) -> CapturePlan:
+    """Return a plan with the model's provenance, and with its conflicts with `existing`."""
+
+    def create_plan(selection: ArraySelection) -> CapturePlan:
+        plan, provenance = plan_capture(source, selection, model.local, existing), model.get_provenance()
+        provenance["versions"]["basinscope"] = __version__
+        plan.layout.manifest.provenance = {"source": "capture", **provenance}
+        if existing is not None:
+            plan.layout.conflicts += find_conflicts(existing, plan.tokens, model.local)
+        return plan
+
+    plan = create_plan(resume_selection := _select_for_resume(selection, existing))
+    may_replace = overwrite and resume_selection is not selection
+    if may_replace and existing is not None and plan.layout.find_differences(existing.manifest, is_append=False):
+        return create_plan(selection)  # a new store replaces the old one, so the defaults apply
+    return plan
 
 
 def _select_for_resume(selection: ArraySelection, existing: StoreReader | None) -> ArraySelection:
