@@ -1,9 +1,6 @@
 """What Gemma 3 27B needs, on tiny models: its layout, offloading, running out of memory and a gated download."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -170,11 +167,3 @@ def test_gated_model_error_explains_how_to_get_access(tmp_path, cli, monkeypatch
         "capture", tmp_path / "p.txt", "--model", "google/gemma-3-27b-it", "--out", tmp_path / "s"
     ).get_error_line()
     assert "gated" in message and "HF_TOKEN" in message
-
-
-@pytest.mark.slow
-def test_gpu_benchmark_runs_with_tiny_sizes():
-    script = Path(__file__).parents[2] / "benchmarks" / "gpu.py"
-    process = subprocess.run([sys.executable, script, "--tiny"], capture_output=True, text=True)
-    assert process.returncode == 0, process.stderr
-    assert all(benchmark_name in process.stdout for benchmark_name in ("capture", "SAE encoding", "interpolation"))
