@@ -24,6 +24,7 @@ from basinscope.core.layers import LayerChoice, Site
 from basinscope.core.methods import RELEASES_BEFORE_0_3, Method
 from basinscope.core.result import Result
 from basinscope.core.types import ClusteringMethod, VectorSpace
+from basinscope.prompts.columns import read_labels
 from basinscope.prompts.selection import RowCondition, find_rows_by_id
 from basinscope.store.reader import StoreReader
 from basinscope.store.result_cache import get_or_compute_result
@@ -137,7 +138,8 @@ def analyze_compare(
             second_layer = find_matching_layer(first.store, first.layer, other_source, other_tokens, other_site)
         other_selection = replace(selection, layer=second_layer, tokens=other_tokens, site=other_site, where=None)
         second = load_dataset(other_source, other_selection, "--other-layer")
-        column = by or ("group" if "group" in first.prompts and first.prompts["group"].nunique() > 1 else None)
+        has_groups = "group" in first.prompts and read_labels(first.prompts["group"]).nunique() > 1
+        column = by or ("group" if has_groups else None)
         matches = _match_prompts(first, second)
         if len(matches) < _MIN_PROMPTS:
             raise InputError(

@@ -18,6 +18,7 @@ from basinscope.core.layers import LayerChoice, Site
 from basinscope.core.methods import Method
 from basinscope.core.result import Result
 from basinscope.core.types import FullSpace
+from basinscope.prompts.columns import read_labels
 from basinscope.prompts.selection import RowCondition, find_column, find_rows_by_id, parse_conditions, select_rows
 from basinscope.store.codes import SaeChoice
 from basinscope.store.result_cache import get_or_compute_result
@@ -100,7 +101,7 @@ def _find_neighbors(dataset: Dataset, ids: list[str], k: int, by: str | None, wh
         table = {"id": query_id, "rank": np.arange(1, len(neighbors) + 1), "neighbor": points.ids[neighbors]}
         table["distance"] = query_distances[neighbors]
         if labels is not None:
-            table["label"] = labels.iloc[neighbors].tolist()
+            table["label"] = read_labels(labels.iloc[neighbors]).tolist()
         tables.append(pd.DataFrame({**table, "text": prompts["text"].iloc[neighbors].tolist()}))
     summary = {"queries": prompts[["id", "text"]].iloc[query_rows].to_dict("records")}
     return Result(NEAREST.name, pd.concat(tables, ignore_index=True), summary)

@@ -17,6 +17,7 @@ from basinscope.core.layers import LayerChoice, Site
 from basinscope.core.methods import Method
 from basinscope.core.result import Result
 from basinscope.core.types import ClusteringMethod, Projection
+from basinscope.prompts.columns import read_labels
 from basinscope.prompts.selection import RowCondition
 from basinscope.store.codes import SaeChoice
 from basinscope.store.result_cache import get_or_compute_result
@@ -93,7 +94,7 @@ def _compute_projection(dataset: Dataset, groups: Groups | None) -> Result:
     rows.iloc[dataset.outlier_indices] = np.nan
     rows.insert(0, "id", points.ids)
     if (column := by or "group") in points.prompts:
-        rows["group"] = points.prompts[column].to_numpy()
+        rows["group"] = read_labels(points.prompts[column]).to_numpy()
     if groups and by is None:
         rows["basin"] = groups.labels
     total = (dataset.unprojected.distances.centroid_distances**2).sum()

@@ -19,6 +19,7 @@ from basinscope.core.layers import LayerChoice
 from basinscope.core.methods import Method
 from basinscope.core.result import Result
 from basinscope.core.types import VectorSpace
+from basinscope.prompts.columns import read_labels
 from basinscope.prompts.selection import RowCondition
 from basinscope.store.directions import DirectionSource, find_direction
 from basinscope.store.opening import StoreLike, open_store
@@ -144,7 +145,7 @@ def _measure_trajectories(
     means.insert(0, "prompts", names.value_counts())
     rows.insert(0, "id", dataset.ids)
     if groups:
-        rows.insert(1, "group", dataset.prompts[groups.column])
+        rows.insert(1, "group", read_labels(dataset.prompts[groups.column]))
     rows["text"] = store.read_continuations(dataset.rows)
     each_group = means.reset_index(names="group").to_dict("records")
     return Result(TRAJECTORIES.name, rows, {**summary, "each_group": each_group, "notes": notes})

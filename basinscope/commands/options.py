@@ -53,7 +53,11 @@ TokenChoice = Annotated[str | None, Option("--tokens", help="The stored token ch
 StoredSite = Annotated[Site | None, Option("--site", help="The stored site to use.", show_default="resid")]
 Where = Annotated[
     list[str] | None,
-    Option("--where", metavar="COLUMN=VALUE", help="Filter the prompts. Repeatable. == matches one spelling exactly."),
+    Option(
+        "--where",
+        metavar="COLUMN=VALUE",
+        help="Filter the prompts, with =, == (exact), !=, <, <=, > or >=. Repeatable.",
+    ),
 ]
 Seed = Annotated[int, Option("--seed", help="The seed of every random choice."), Default(0)]
 TextColumn = Annotated[str | None, Option("--text-column", help="The column of text.", show_default="text or prompt")]

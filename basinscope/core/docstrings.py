@@ -15,7 +15,8 @@ tokens
 site
     The stored site: `"resid"`, `"attn"`, `"mlp"` or `"heads"`. None selects `"resid"` if it is stored.
 where
-    Row filters of the form `"column=value"`, one or a list. `==` matches one spelling exactly.
+    Row filters of the form `"column=value"`, one or a list. `==` matches one spelling exactly. `!=` excludes a value,
+    and `<`, `<=`, `>` and `>=` compare numbers.
 space
     The space of the vectors: `"raw"` for the stored vectors, or `"codes"` for an SAE's codes. `"standardized"`,
     `"cosine"` and `"whitened"` transform those before distances are measured. `"pca"` and `"umap"`, where accepted,

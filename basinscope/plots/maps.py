@@ -41,7 +41,12 @@ def load_result_dataset(result: Result) -> Dataset:
 
 
 def scatter_groups(
-    axes: Axes, points: np.ndarray, labels: np.ndarray, names: Sequence[object], sizes: Sequence[int]
+    axes: Axes,
+    points: np.ndarray,
+    labels: np.ndarray,
+    names: Sequence[object],
+    sizes: Sequence[int],
+    noise_name: str = "noise",
 ) -> list[int]:
     """Color `points` by label, with a legend of `names` and `sizes`. Return the labels in color order, largest first.
 
@@ -50,7 +55,7 @@ def scatter_groups(
     entries = []
     if (is_noise := labels == NOISE).any():
         _scatter_points(axes, points[is_noise], len(points), color=GRAY)
-        entries.append((f"noise ({is_noise.sum():,})", {"color": GRAY, "marker": "o"}))
+        entries.append((f"{noise_name} ({is_noise.sum():,})", {"color": GRAY, "marker": "o"}))
     order = sorted(range(len(names)), key=lambda label: -sizes[label])
     for rank, label in enumerate(order):
         _scatter_points(axes, points[labels == label], len(points), **get_group_style(rank))
@@ -97,10 +102,12 @@ def draw_projection(panel: SubFigure, result: Result) -> None:
     if "basin" in rows and "group" not in rows:
         labels = rows["basin"].to_numpy()
         names = [f"basin {label}" for label in range(labels.max() + 1)]
+        noise_name = "noise"
     else:
         labels, names = pd.factorize(rows.get("group", pd.Series("prompts", rows.index)))
+        noise_name = "no label"
     sizes = np.bincount(labels[dataset.is_inlier & (labels != NOISE)], minlength=len(names))
-    scatter_groups(axes, points, labels[dataset.point_indices], names, sizes.tolist())
+    scatter_groups(axes, points, labels[dataset.point_indices], names, sizes.tolist(), noise_name)
 
 
 def draw_basins(panel: SubFigure, result: Result) -> None:

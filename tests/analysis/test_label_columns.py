@@ -15,7 +15,7 @@ def test_saved_basins_drive_other_analyses_without_the_unselected_prompts(cluste
     assert centroids[["basin", "size"]].to_numpy().tolist() == [["0", 30], ["1", 30]]
     assert basinscope.analyze_voids(clusters, by="basin").rows["verdict"].tolist() == ["void"]
     assert basinscope.analyze_detours(clusters, by="basin").rows["kind"].tolist() == ["across", "within", "within"]
-    assert basinscope.analyze_project(clusters, by="basin").rows["group"].nunique() == 3
+    assert basinscope.analyze_project(clusters, by="basin").rows["group"].nunique() == 2
     assert basinscope.analyze_layers(clusters, by="basin", draws=0).rows["group_accuracy"].tolist() == [1, 1]
 
 

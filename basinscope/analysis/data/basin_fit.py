@@ -21,6 +21,7 @@ from basinscope.analysis.data.group_table import describe_groups
 from basinscope.analysis.data.stability import find_stable_range, measure_resampling_stability
 from basinscope.core.methods import RELEASES_BEFORE_0_3, Method
 from basinscope.core.result import Result
+from basinscope.prompts.columns import read_labels
 from basinscope.store.result_cache import get_or_compute_result
 
 BASINS: Method = Method(
@@ -95,9 +96,11 @@ def _describe_basins(
     rows, basin_count = pd.DataFrame({"id": points.ids, "basin": labels}), int(labels.max()) + 1
     summary: dict[str, Any] = {"basins": basin_count, "noise": int((labels[inliers] == NOISE).sum())}
     if "group" in points.prompts:
-        rows["group"] = points.prompts["group"].to_numpy()
-        group_labels = pd.factorize(rows["group"])[0]
-        summary["ari_with_groups"] = compute_adjusted_rand_index(labels[inliers], group_labels[inliers])
+        rows["group"] = read_labels(points.prompts["group"]).to_numpy()
+        group_labels = pd.factorize(rows["group"])[0][inliers]
+        if (is_labeled := group_labels != NOISE).any():
+            pair = labels[inliers][is_labeled], group_labels[is_labeled]
+            summary["ari_with_groups"] = compute_adjusted_rand_index(*pair)
     each_basin = describe_groups(points, labels, range(basin_count))[0].drop(columns="central_ids")
     return rows, {**summary, "each_basin": each_basin.to_dict("records")}
 

@@ -19,8 +19,8 @@ from basinscope.analysis.data.sources import DataSource
 from basinscope.core.errors import DamagedStoreError, InputError
 from basinscope.core.layers import LayerChoice, Site
 from basinscope.core.result import Result
-from basinscope.prompts.selection import find_column
-from basinscope.store.annotations import EXCLUDED_LABEL, USER_METHOD
+from basinscope.prompts.columns import flag_missing, is_analysis_column
+from basinscope.prompts.selection import find_column, split_condition
 from basinscope.store.schema.checksums import compute_checksum
 
 _is_ignored = ContextVar("current_basins_ignored", default=False)
@@ -166,17 +166,12 @@ def read_current_options(dataset: Dataset) -> BasinOptions:
 
 
 def _group_by_column(dataset: Dataset, by: str) -> Groups:
-    """In an annotation, an empty value is unlabeled, as is `EXCLUDED_LABEL` if an analysis wrote the column.
-
-    An analysis's labels are in numeric order. Other values are in the order of their first rows.
-    """
+    """An analysis's labels are in numeric order. Other values are in the order of their first rows."""
     column = find_column(dataset.prompts.columns, by)
-    values, is_labeled = dataset.full_dataset.prompts[column], dataset.is_inlier
-    method = None if dataset.store is None else dataset.store.annotations.get_method(column)
-    if method:
-        is_labeled = is_labeled & ~values.isin([""] if method == USER_METHOD else ["", EXCLUDED_LABEL]).to_numpy()
+    values = dataset.full_dataset.prompts[column]
+    is_labeled = dataset.is_inlier & ~flag_missing(values)
     names = list(values[is_labeled].unique())
-    if method and method != USER_METHOD:
+    if is_analysis_column(values):
         names.sort(key=lambda name: (len(name), name))
     labels = np.where(is_labeled, pd.Index(names).get_indexer(values), NOISE)
     return Groups(labels, names, {"by": column})
@@ -192,9 +187,7 @@ def _resolve_fit(dataset: Dataset, options: BasinOptions) -> tuple[Dataset, Clus
 
 def _get_settings_name(dataset: Dataset) -> str:
     """Identifies the layer, site, tokens, space, SAE and selection. Condition order and column case are ignored."""
-    conditions = (condition.partition("=") for condition in dataset.where)
-    filters = sorted(
-        {f"{find_column(dataset.prompts.columns, name)}={value.removeprefix('=')}" for name, _, value in conditions}
-    )
+    conditions = (split_condition(condition, dataset.prompts.columns) for condition in dataset.where)
+    filters = sorted({f"{column}{operator}{value.removeprefix('=')}" for column, operator, value in conditions})
     space = [dataset.transform and dataset.space, dataset.codes and dataset.codes.fingerprint]
     return compute_checksum(["basins", dataset.activation_key.path, space, filters, dataset.keeps_outliers])[:32]

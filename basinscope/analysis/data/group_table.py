@@ -8,6 +8,7 @@ import pandas as pd
 
 from basinscope.analysis.algorithms.points import Points, compute_distances_to
 from basinscope.analysis.data.full_dataset import FullDataset, group_indices_by_label
+from basinscope.prompts.columns import read_labels
 
 _CENTRAL_PROMPT_COUNT = 3
 _MAX_LISTED_GROUPS = 8
@@ -25,7 +26,8 @@ def describe_groups(
         record = {"basin": name, "size": len(members), "radius": distances[members].mean()}
         record["nearest_id"] = points.ids[central[0]]
         if "group" in points.prompts:
-            record["groups"] = points.prompts["group"].iloc[members].value_counts().head(_MAX_LISTED_GROUPS).to_dict()
+            counts = read_labels(points.prompts["group"].iloc[members]).value_counts()
+            record["groups"] = counts.head(_MAX_LISTED_GROUPS).to_dict()
         if text := points.prompts["text"].iloc[central[0]]:
             record["nearest_text"] = text
         records.append({**record, "central_ids": points.ids[central].tolist()})

@@ -8,7 +8,7 @@ import pandas as pd
 from basinscope.analysis.probes.task import ProbeTask
 from basinscope.core.errors import InputError, format_choices
 from basinscope.core.result import Result
-from basinscope.prompts.selection import find_column, select_rows
+from basinscope.prompts.selection import select_rows, split_condition
 from basinscope.store.reader import StoreReader
 
 
@@ -43,9 +43,9 @@ def save_probe_direction(store: StoreReader, result: Result, name: str, toward: 
     if not keys:
         raise InputError("The two classes have the same mean at every layer, so there is no direction to save.")
     vectors = {key.layer: result.arrays[f"direction/{key.layer}"] * (1 if positive else -1) for key in keys}
-    # Conditions on one column are alternatives, so those on `by` would merge the two classes.
+    # The `=` conditions on one column are alternatives, so those on `by` would merge the two classes.
     columns = store.prompts.columns
-    train = [condition for condition in parameters["train"] if find_column(columns, condition.partition("=")[0]) != by]
+    train = [condition for condition in parameters["train"] if split_condition(condition, columns)[:2] != (by, "=")]
     definition = {
         "toward": [f"{by}=={classes[positive]}", *train],
         "away": [f"{by}=={classes[1 - positive]}", *train],

@@ -25,8 +25,8 @@ from basinscope.core.layers import LayerChoice, Site
 from basinscope.core.methods import Method
 from basinscope.core.progress import track_progress
 from basinscope.core.result import Result
+from basinscope.prompts.columns import read_labels
 from basinscope.prompts.selection import RowCondition, find_column, parse_conditions, select_rows
-from basinscope.store.annotations import EXCLUDED_LABEL
 from basinscope.store.codes import SaeChoice
 from basinscope.store.opening import StoreLike, open_store
 from basinscope.store.reader import StoreReader
@@ -194,7 +194,7 @@ def _probe_layers(
             groups = _find_dependent_rows(dataset.prompts, vectors, options.group_by)
             # Layers share their folds and text baseline, unless their outliers differ.
             if (key := compute_checksum(np.stack([dataset.rows, groups]))) not in task_cache:
-                task_cache[key] = _plan_tasks(store, dataset.prompts, groups, options)
+                task_cache[key] = _plan_tasks(dataset.prompts, groups, options)
             if check_classes:
                 check_classes(next(iter(task_cache[key].values())).classes)
             context = replace(dataset.create_context(options.by), cache=None)
@@ -247,18 +247,15 @@ def _find_dependent_rows(prompts: pd.DataFrame, vectors: np.ndarray, group_by: s
         ]
     ]
     if group_by:
-        keys.append([value or None for value in prompts[group_by]])
+        keys.append(read_labels(prompts[group_by]).tolist())
     return find_groups(keys)
 
 
-def _plan_tasks(
-    store: StoreReader, prompts: pd.DataFrame, groups: np.ndarray, options: _ProbeOptions
-) -> dict[str, ProbeTask]:
+def _plan_tasks(prompts: pd.DataFrame, groups: np.ndarray, options: _ProbeOptions) -> dict[str, ProbeTask]:
     """A task for each training set, by name."""
 
     def get_labels(column: str) -> pd.Series:
-        is_analysis_column = store.annotations.is_analysis_column(column)
-        return prompts[column].replace(EXCLUDED_LABEL, "") if is_analysis_column else prompts[column]
+        return read_labels(prompts[column]).fillna("")
 
     is_selected = np.isin(np.arange(len(prompts)), select_rows(prompts, options.train))
     test_names = get_labels(options.test_by).to_numpy(object) if options.test_by else np.full(len(prompts), "all")

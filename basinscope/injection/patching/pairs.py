@@ -12,6 +12,7 @@ from basinscope.injection.metrics import MetricChoice, MetricSpec, TokenTexts, t
 from basinscope.injection.replay import is_imported
 from basinscope.injection.session import InjectionSession
 from basinscope.injection.steering.answers import needs_leading_space
+from basinscope.prompts.columns import flag_missing
 from basinscope.prompts.selection import find_column, find_rows_by_id, select_rows
 
 
@@ -100,7 +101,7 @@ def list_column_pairs(prompts: pd.DataFrame, source_column: str, where: list[str
     """Each prompt that matches `where` and has an id in `source_column` is the target of a pair."""
     targets = prompts.iloc[select_rows(prompts, where)]
     column = find_column(prompts.columns, source_column)
-    if not (id_pairs := targets.loc[targets[column] != "", [column, "id"]].to_numpy().tolist()):
+    if not (id_pairs := targets.loc[~flag_missing(targets[column]), [column, "id"]].to_numpy().tolist()):
         raise InputError(f"No selected prompt has an id in column {column!r}. Change --source-column or --where.")
     return id_pairs
 

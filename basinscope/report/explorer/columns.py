@@ -1,6 +1,7 @@
 """Selects the columns of the prompt table that the page embeds, and encodes them."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,16 +9,15 @@ import numpy as np
 import pandas as pd
 
 from basinscope.core.result import Result
+from basinscope.prompts.columns import NonNumericColumnError, flag_missing, is_analysis_column, read_numbers
 from basinscope.prompts.selection import find_column
 from basinscope.report.explorer.encoding import encode_array
 from basinscope.report.explorer.lens import find_group_lens
-from basinscope.store.annotations import EXCLUDED_LABEL
 from basinscope.store.reader import StoreReader
 
 _REQUIRED_COLUMNS = ("id", "text")
 _MAX_LABEL_LENGTH, _MAX_MEAN_LABEL_LENGTH = 100, 40
 _MAX_INTEGER_CATEGORIES = 1_000
-_MISSING_NUMBERS = ("", "na", "n/a", "nan", "none", "null")
 
 
 @dataclass(frozen=True)
@@ -49,19 +49,21 @@ def select_columns(store: StoreReader, requested: str | Sequence[str] | None, by
 
 
 def _is_free_text(values: pd.Series) -> bool:
-    lengths = values[values != ""].drop_duplicates().str.len()
+    lengths = values[~flag_missing(values)].drop_duplicates().str.len()
     return bool(len(lengths)) and (lengths.max() > _MAX_LABEL_LENGTH or lengths.mean() > _MAX_MEAN_LABEL_LENGTH)
 
 
 def encode_column(
-    store: StoreReader, values: pd.Series, by: str | None, clusters: Mapping[str, Result], results: Sequence[Result]
+    values: pd.Series, by: str | None, clusters: Mapping[str, Result], results: Sequence[Result]
 ) -> dict[str, Any]:
     """`clusters` has the result of each column that `analyze_clusters` wrote."""
     name = str(values.name)
     codes, distinct = pd.factorize(values)
-    is_analysis_column = store.annotations.is_analysis_column(name)
-    numbers = pd.to_numeric(distinct[~distinct.str.strip().str.casefold().isin(_MISSING_NUMBERS)], errors="coerce")
-    is_numeric = not is_analysis_column and len(numbers) > 1 and bool(np.isfinite(numbers).all())
+    distinct_values, numbers = values.drop_duplicates(), np.empty(0)
+    with suppress(NonNumericColumnError):
+        numbers = read_numbers(distinct_values)
+    numbers = numbers[~np.isnan(numbers)]
+    is_numeric = not is_analysis_column(values) and len(numbers) > 1 and bool(np.isfinite(numbers).all())
     may_be_labels = is_numeric and len(numbers) <= _MAX_INTEGER_CATEGORIES and bool((numbers % 1 == 0).all())
     each_cluster = clusters[name].summary["each_cluster"] if name in clusters else ()
     return {
@@ -70,8 +72,8 @@ def encode_column(
         "codes": encode_array(codes),
         "isNumeric": is_numeric,
         "isCategorical": not is_numeric or may_be_labels or name in (by, "group"),
-        "isAnalysisColumn": is_analysis_column,
-        "unlabeledValues": ["", EXCLUDED_LABEL] if is_analysis_column else [""],
+        "isAnalysisColumn": is_analysis_column(values),
+        "unlabeledValues": distinct_values[flag_missing(distinct_values)].tolist(),
         "keywords": [[str(cluster["cluster"]), cluster["keywords"]] for cluster in each_cluster],
         "lens": find_group_lens(results, name),
     }

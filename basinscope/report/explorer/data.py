@@ -47,7 +47,7 @@ def build_explorer_data(
         **points.encode_texts({key.tokens for key in keys}),
         "unit": "token" if main_key.tokens == "all" else "prompt",
         "totalCount": points.total_count,
-        "columns": [encode_column(store, points.prompts[name], by, clusters, own_results) for name in columns],
+        "columns": [encode_column(points.prompts[name], by, clusters, own_results) for name in columns],
         "layers": list(map(encoder.encode_layer, keys)),
         "paths": _list_paths(results, points.ids),
         "cards": [

@@ -1,0 +1,47 @@
+"""Every analysis leaves a prompt with no label out of its groups."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import basinscope
+
+LABELS = np.repeat(list("abc"), 30)
+IS_BLANK = np.arange(90) % 3 == 0
+
+
+def import_groups(path, groups):
+    rng = np.random.default_rng(0)
+    vectors = 12 * rng.standard_normal((3, 16)).repeat(30, axis=0) + rng.standard_normal((90, 16))
+    table = pd.DataFrame({"text": [f"prompt {n}" for n in range(90)], "group": groups, "size": np.arange(90)})
+    basinscope.import_vectors(vectors, path, prompts=table)
+    return path
+
+
+@pytest.fixture(params=["", " "])
+def blanked(request, tmp_path):
+    return import_groups(tmp_path / "blanked.zarr", np.where(IS_BLANK, request.param, LABELS))
+
+
+def test_blank_captured_cell_is_not_a_group(blanked):
+    basins = basinscope.analyze_basins(blanked).summary
+    assert basins["ari_with_groups"] == 1
+    assert [basin["groups"] for basin in basins["each_basin"]] == [{"a": 20}, {"b": 20}, {"c": 20}]
+    assert basinscope.analyze_clusters(blanked).summary["ari_with_groups"] == 1
+    assert basinscope.analyze_centroids(blanked, by="group").rows["size"].tolist() == [20, 20, 20]
+    assert basinscope.analyze_probe(blanked).summary["classes"] == list("abc")
+    assert basinscope.analyze_project(blanked, by="group").rows["group"].isna().tolist() == IS_BLANK.tolist()
+
+
+def test_comparisons_define_the_sides_of_a_direction(blanked):
+    basinscope.analyze_direction(blanked, "group=a", ["group!=a", "size<60"], name="ab")
+    vectors = basinscope.open(blanked).vectors(0)
+    expected = vectors[(LABELS == "a") & ~IS_BLANK].mean(axis=0) - vectors[(LABELS == "b") & ~IS_BLANK].mean(axis=0)
+    actual = basinscope.open(blanked).direction("ab", 0)
+    np.testing.assert_allclose(actual / np.linalg.norm(actual), expected / np.linalg.norm(expected), atol=1e-5)
+
+
+def test_current_basins_are_kept_apart_by_operator(blanked):
+    basinscope.analyze_basins(blanked, where="size<60", eps=1000)
+    assert basinscope.analyze_centroids(blanked, where="size<60").summary["basins"] == 1
+    assert basinscope.analyze_centroids(blanked, where="size<=60").summary["basins"] > 1
