@@ -1,7 +1,7 @@
 """Locates the modules at which a block's attention, MLP and heads are read and edited."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import numpy as np
 import torch
@@ -37,15 +37,17 @@ def _create_unsupported_block_error(block: torch.nn.Module) -> InputError:
 
 def probe_components(blocks: torch.nn.ModuleList, run: Callable[[list[Request]], list[Response]], eps: float) -> int:
     """Check that each block adds exactly its attention and MLP outputs, up to `eps`. Return the width of the heads."""
-    for block in blocks:
-        get_component_modules(block)
-    token_ids, layers = [5, 6, 7], range(len(blocks))
-    requests = [Request(token_ids, layers=layers, component=component) for component in _COMPONENTS]
-    try:
+    token_ids, layers, head_widths = [5, 6, 7], range(len(blocks)), set[int]()
+    requests = [Request(token_ids, layers=layers, component=component) for component in ("attention", "mlp")]
+    with ExitStack() as hooks:
+        for projection in [get_component_modules(block)["heads"] for block in blocks]:
+            hooks.enter_context(
+                projection.register_forward_pre_hook(lambda _, args: head_widths.add(args[0].shape[-1]))
+            )
         responses = run([Request(token_ids, layers=[EMBED, *layers]), *requests])
-    except RuntimeError as error:  # the heads of the blocks differ in width
-        raise _create_unsupported_block_error(blocks[0]) from error
-    residuals, attention, mlp, heads = (response.states[:, 0] for response in responses)
+    if len(head_widths) != 1:
+        raise _create_unsupported_block_error(blocks[0])
+    residuals, attention, mlp = (response.states[:, 0] for response in responses)
     norms, errors = (
         np.linalg.norm(residuals, axis=1),
         np.linalg.norm(np.diff(residuals, axis=0) - attention - mlp, axis=1),
@@ -53,4 +55,4 @@ def probe_components(blocks: torch.nn.ModuleList, run: Callable[[list[Request]],
     tolerances = 1e-3 * np.linalg.norm(attention + mlp, axis=1) + 4 * eps * (norms[:-1] + norms[1:])
     if (errors > tolerances).any():
         raise _create_unsupported_block_error(blocks[int((errors > tolerances).argmax())])
-    return heads.shape[1]
+    return head_widths.pop()

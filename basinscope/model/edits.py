@@ -1,11 +1,9 @@
 """Interventions on a forward pass. They are plain data that import without torch, and never modify the model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from basinscope.core.hook_point import Component, HookPoint
 from basinscope.core.layers import EMBED, Layer, get_layer_depth
@@ -14,7 +12,7 @@ if TYPE_CHECKING:
     import torch
 
 Operand = Any
-"""A NumPy array. The engine calls `apply` on a copy of the edit in which it is a tensor."""
+"""A NumPy array, or a tensor that requires a gradient. `apply` is called on a copy of the edit that has tensors."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,10 +42,7 @@ class Edit(ABC):
 
     @property
     def kind(self) -> Hashable:
-        """Edits of one kind can be stacked, and applied in one operation."""
-        return self
-
-    def stack_edits(self, row_edits: Sequence[Edit]) -> Edit:
+        """Edits of one kind are applied in one operation. Those that differ get their operands stacked by row."""
         return self
 
     def get_positions(self, length: int) -> range:
@@ -61,10 +56,7 @@ class _VectorEdit(Edit):
 
     @property
     def kind(self) -> Hashable:
-        return type(self), self.hook_point
-
-    def stack_edits(self, row_edits: Sequence[Edit]) -> Edit:
-        return replace(self, vector=np.stack([vars(edit)["vector"] for edit in row_edits], dtype=np.float32))
+        return type(self), type(self.vector), self.hook_point
 
 
 class ReplaceEdit(_VectorEdit):
@@ -81,10 +73,6 @@ class AddEdit(_VectorEdit):
 class MaskedReplaceEdit(_VectorEdit):
     mask: Operand
     """True for each coordinate to replace."""
-
-    def stack_edits(self, row_edits: Sequence[Edit]) -> Edit:
-        masks = np.stack([vars(edit)["mask"] for edit in row_edits])
-        return replace(self, vector=vars(super().stack_edits(row_edits))["vector"], mask=masks)
 
     def apply(self, states: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
         return self.vector.to(states.device).where(self.mask.to(states.device), states)

@@ -1,7 +1,7 @@
 """The inputs and outputs of the engine. They import without torch."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -31,7 +31,10 @@ class Sampling:
     top_p: float = 1.0
     seed: int | tuple[int, ...] = 0
     first_step: int = 0
-    """How many tokens an earlier request has already drawn from this seed."""
+    """The number of tokens that were already drawn from this seed."""
+
+    def advance(self, step_count: int) -> Sampling:
+        return replace(self, first_step=self.first_step + step_count)
 
 
 @dataclass(frozen=True)

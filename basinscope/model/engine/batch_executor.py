@@ -53,7 +53,7 @@ class BatchExecutor:
         length, max_new_tokens = token_ids.shape[1], requests[0].max_new_tokens
         rows = list(np.arange(token_ids.numel()).reshape(token_ids.shape))
         recorder = ActivationRecorder(requests, rows, len(adapter.blocks), adapter.device)
-        depths, selector = list_depths(requests), TokenSelector(adapter, requests, [0] * len(requests), max_new_tokens)
+        depths, selector = list_depths(requests), TokenSelector(adapter, [r.sampling for r in requests], max_new_tokens)
         head_inputs: list[torch.Tensor] = []
         first_logits: list[torch.Tensor] = []
         steps: list[StepRecorder] = []

@@ -63,7 +63,10 @@ class DecodeStep:
             for (index, _), offset in zip(rows, offsets, strict=True)
         ]
         step_count = max(responses[index].count_remaining_tokens(cache.requests[index]) for index in indices)
-        self._selector = TokenSelector(adapter, requests, offsets[: len(indices)], step_count)
+        samplings = [
+            request.sampling and request.sampling.advance(offsets[row]) for row, request in enumerate(requests)
+        ]
+        self._selector = TokenSelector(adapter, samplings, step_count)
         request_indices, lags = np.array(rows).T
         self._cursor = CacheCursor(cache, request_indices, lags, np.array(offsets))
         self._token_ids = copy_to_device(np.array(token_ids), device)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from basinscope.core.hook_point import HookPoint
-from basinscope.model.edits import Edit
+from basinscope.model.edits import Edit, Operand
 from basinscope.model.requests import Request
 from basinscope.model.transfer import copy_to_device
 
@@ -27,7 +27,7 @@ class Editor:
         """For each hook point, the merged edits and the rows that each applies to."""
         for key in sorted(groups, key=lambda key: key[0]):
             rows, row_edits = zip(*groups[key], strict=True)
-            merged = _move_to_device(row_edits[0].stack_edits(row_edits), device)
+            merged = _merge_edits(row_edits, device)
             self.edits.setdefault(merged.hook_point, []).append((merged, copy_to_device(np.array(rows), device)))
         self._block_input: torch.Tensor | None = None
 
@@ -58,8 +58,16 @@ class Editor:
         return hidden
 
 
-def _move_to_device(edit: Edit, device: torch.device) -> Edit:
-    tensors: dict[str, Any] = {
-        name: copy_to_device(value, device) for name, value in vars(edit).items() if isinstance(value, np.ndarray)
-    }
-    return replace(edit, **tensors) if tensors else edit
+def _merge_edits(row_edits: Sequence[Edit], device: torch.device) -> Edit:
+    """One edit with its operands on the device, from an edit for each row. All are of one kind."""
+    first = row_edits[0]
+
+    def merge_operand(name: str, value: Operand) -> torch.Tensor:
+        if any(edit is not first for edit in row_edits):
+            stack: Any = torch.stack if isinstance(value, torch.Tensor) else np.stack
+            value = stack([vars(edit)[name] for edit in row_edits])
+        return copy_to_device(value, device)
+
+    operands = {name: value for name, value in vars(first).items() if isinstance(value, np.ndarray | torch.Tensor)}
+    tensors: dict[str, Any] = {name: merge_operand(name, value) for name, value in operands.items()}
+    return replace(first, **tensors)

@@ -190,8 +190,7 @@ class Engine:
                     [e if e.newest else replace(e, position=e.position % len(request.tokens)) for e in request.edits],
                     request.layers,
                     max_new_tokens=response.count_remaining_tokens(request),
-                    sampling=request.sampling
-                    and replace(request.sampling, first_step=request.sampling.first_step + len(response.new_tokens)),
+                    sampling=request.sampling and request.sampling.advance(len(response.new_tokens)),
                 )
                 for request, response in pairs
             ]

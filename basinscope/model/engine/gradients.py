@@ -1,22 +1,16 @@
 """The gradient of each request's metric with respect to the vector of its first edit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from typing import cast
 
 import numpy as np
 import torch
 
-from basinscope.model.edits import AddEdit, Edit
+from basinscope.model.edits import AddEdit
 from basinscope.model.requests import LogitMetric, Request, Response
 from basinscope.model.transfer import copy_to_device, to_numpy
-
-
-class _DifferentiableAddEdit(AddEdit):
-    """Its vector is a tensor that requires a gradient."""
-
-    def stack_edits(self, row_edits: Sequence[Edit]) -> Edit:
-        return replace(self, vector=torch.stack([vars(edit)["vector"] for edit in row_edits]))
 
 
 def run_with_gradients(
@@ -41,7 +35,7 @@ def run_with_gradients(
         tracked = [
             Request(
                 request.tokens,
-                [replace(_DifferentiableAddEdit(**vars(request.edits[0])), vector=vector), *request.edits[1:]],
+                [replace(cast(AddEdit, request.edits[0]), vector=vector), *request.edits[1:]],
                 metric=record_metric(request.metric),
             )
             for request, vector in zip(requests, vectors.unbind(), strict=True)

@@ -13,24 +13,23 @@ import torch
 from torch.nn.functional import pad
 
 from basinscope.model.adapter import ModelAdapter
-from basinscope.model.requests import Request
+from basinscope.model.requests import Sampling
 from basinscope.model.transfer import copy_to_device
 
 NON_FINITE_TOKEN = -1
 
 
 class TokenSelector:
-    def __init__(
-        self, adapter: ModelAdapter, requests: Sequence[Request], first_steps: Sequence[int], step_count: int
-    ) -> None:
-        """`first_steps` holds how many tokens each request has generated. `select` is valid for `step_count` calls."""
-        self._samplings = {row: request.sampling for row, request in enumerate(requests) if request.sampling}
+    def __init__(self, adapter: ModelAdapter, samplings: Sequence[Sampling | None], step_count: int) -> None:
+        """A row whose sampling is None is greedy. `select` is valid for `step_count` calls."""
+        self._samplings = {row: sampling for row, sampling in enumerate(samplings) if sampling}
         if not self._samplings:
             return
         bucket_size, device, noise = math.isqrt(adapter.logit_count - 1) + 1, adapter.device, []
-        for row, sampling in self._samplings.items():
-            start, rng = sampling.first_step + first_steps[row], np.random.default_rng(sampling.seed)
-            noise.append(rng.gumbel(size=(start + step_count, 2, bucket_size))[start:].astype(np.float32))
+        for sampling in self._samplings.values():
+            # A Gumbel variate takes one output of the bit generator.
+            rng = np.random.Generator(np.random.PCG64(sampling.seed).advance(sampling.first_step * 2 * bucket_size))
+            noise.append(rng.gumbel(size=(step_count, 2, bucket_size)).astype(np.float32))
         self._noise = copy_to_device(np.stack(noise, axis=2), device)
         self._rows = copy_to_device(np.array(list(self._samplings)), device)
         settings = np.array([(sampling.temperature, sampling.top_p) for sampling in self._samplings.values()], float)

@@ -165,7 +165,7 @@ class _Prefill:
         check_logits(logits, self._adapter.network.dtype)
         read_logits(requests, responses, logits, self._final_states)
         if any(request.max_new_tokens for request in requests):
-            token_ids = TokenSelector(self._adapter, requests, [0] * len(requests), 1).select(logits).tolist()
+            token_ids = TokenSelector(self._adapter, [r.sampling for r in requests], 1).select(logits).tolist()
             for request, response, token_id in zip(requests, responses, token_ids, strict=True):
                 if request.max_new_tokens:
                     append_token(self._adapter, response, token_id)

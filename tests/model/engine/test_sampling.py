@@ -28,8 +28,8 @@ def test_tokens_follow_the_warped_distribution(temperature, top_p):
     logits = torch.randn(1, 50, generator=torch.Generator().manual_seed(0))
     logits[0, 7] = -torch.inf
     warped = TopPLogitsWarper(top_p)(None, TemperatureLogitsWarper(float(temperature))(None, logits))
-    requests = [Request([2], sampling=Sampling(temperature, top_p, seed)) for seed in range(500)]
-    selector = TokenSelector(SimpleNamespace(logit_count=50, device=logits.device), requests, [0] * 500, 10)
+    samplings = [Sampling(temperature, top_p, seed) for seed in range(500)]
+    selector = TokenSelector(SimpleNamespace(logit_count=50, device=logits.device), samplings, 10)
     token_ids = np.concatenate([selector.select(logits.expand(500, -1)) for _ in range(10)])
     assert_follows_distribution(token_ids, warped.double().softmax(1)[0].numpy())
 
