@@ -6,25 +6,38 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from basinscope.analysis.algorithms.nearest_centroid import compute_nearest_centroid_accuracy
-from basinscope.analysis.algorithms.points import Points, compute_distances_to
+from basinscope.analysis.algorithms.points import Points
+from basinscope.analysis.algorithms.sampling import create_rng
 from basinscope.analysis.data.dataset import Dataset
+from basinscope.analysis.data.full_dataset import FullDataset
 from basinscope.analysis.data.pipeline import analyze_each_layer, iterate_datasets
 from basinscope.analysis.data.selection import Selection
 from basinscope.analysis.data.sources import DataSource, list_stored_layers, open_source
+from basinscope.analysis.probes.discriminant import compute_balanced_accuracy
+from basinscope.analysis.probes.folds import (
+    MAX_FOLDS,
+    assign_folds,
+    compute_row_checksums,
+    find_dependent_rows,
+    get_full_texts,
+    merge_neighbor_groups,
+)
 from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError
 from basinscope.core.layers import LayerChoice, Site
-from basinscope.core.methods import Method
+from basinscope.core.methods import RELEASES_BEFORE_0_3, Method
 from basinscope.core.result import Result
 from basinscope.core.types import FullSpace
-from basinscope.prompts.selection import RowCondition, parse_conditions, select_rows
+from basinscope.prompts.selection import RowCondition, find_column, parse_conditions, select_rows
 from basinscope.store.codes import SaeChoice
 from basinscope.store.reader import StoreReader
 from basinscope.store.result_cache import get_direction_file_name, get_or_compute_result
+from basinscope.store.schema.checksums import compute_checksum
 
 SCORES = Method(
     "scores",
+    version=2,
+    faulty_releases=(*RELEASES_BEFORE_0_3, "0.3.0"),
     title="Directions",
     description="Each prompt's score along the direction between two groups.",
     report_order=90,
@@ -44,6 +57,7 @@ def analyze_direction(
     *,
     name: str | None = None,
     overwrite: bool = False,
+    group_by: str | None = None,
     layer: LayerChoice | None = None,
     space: FullSpace | None = None,
     sae: SaeChoice = None,
@@ -69,6 +83,8 @@ def analyze_direction(
         Save the direction of every stored layer under this name.
     overwrite
         Replace a different direction of that name.
+    group_by
+        Keep prompts with the same value of this column in one fold of `held_out_accuracy`, as in `analyze_probe`.
 
     Returns
     -------
@@ -89,9 +105,13 @@ def analyze_direction(
         if not isinstance(source, StoreReader) or selection.uses_codes:
             raise InputError("Only a direction in a store's raw vectors can be saved. Omit --name.")
 
+    fold_cache: dict[str, np.ndarray] = {}
+
     def analyze_layer(dataset: Dataset) -> Result:
         context = dataset.create_context(exact=not dataset.transform)
-        return get_or_compute_result(SCORES, context, conditions, partial(_compute_scores, dataset, conditions))
+        column = group_by and find_column(dataset.full_dataset.prompts.columns, group_by)
+        compute = partial(_compute_scores, dataset, conditions, column, fold_cache)
+        return get_or_compute_result(SCORES, context, conditions | ({"group_by": column} if column else {}), compute)
 
     result = analyze_each_layer(analyze_layer, source, selection)
     if name is not None and isinstance(source, StoreReader):
@@ -136,17 +156,18 @@ def _subtract_means(means: np.ndarray) -> np.ndarray | None:
     return difference if np.linalg.norm(difference) > 1e-6 * np.linalg.norm(means[_TOWARD]) else None
 
 
-def _fit_direction(dataset: Dataset, sides: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the unit direction, and the two groups' means."""
-    means = dataset.full_dataset.compute_means(sides, 2)
-    if (difference := _subtract_means(means)) is None:
+def _fit_direction(dataset: Dataset, sides: np.ndarray) -> np.ndarray:
+    """Return the unit direction."""
+    if (difference := _subtract_means(dataset.full_dataset.compute_means(sides, 2))) is None:
         raise InputError(
             f"The two groups have the same mean at layer {dataset.layer}. Choose other groups or another layer."
         )
-    return difference / np.linalg.norm(difference), means
+    return difference / np.linalg.norm(difference)
 
 
-def _compute_scores(dataset: Dataset, conditions: dict[str, list[str]]) -> Result:
+def _compute_scores(
+    dataset: Dataset, conditions: dict[str, list[str]], group_by: str | None, fold_cache: dict[str, np.ndarray]
+) -> Result:
     sides = np.where(dataset.is_inlier, _assign_sides(dataset, conditions), _OUTLIER)
     for side, option in (_TOWARD, "--toward"), (_AWAY, "--away"):
         if side not in sides:
@@ -154,25 +175,57 @@ def _compute_scores(dataset: Dataset, conditions: dict[str, list[str]]) -> Resul
                 f"Every prompt of {option} is an outlier at layer {dataset.layer}. "
                 "Choose another group, or pass --keep-outliers."
             )
-    direction, means = _fit_direction(dataset, sides)
-    values = dataset.full_dataset.map_points(partial(_compute_scores_and_distances, direction, means))
-    scores, distances = values[:, 0], values[:, 1:]
+    direction = _fit_direction(dataset, sides)
+    scores = dataset.full_dataset.map_points(partial(_project, direction))
     toward, away = scores[sides == _TOWARD], scores[sides == _AWAY]
-    # In high dimensions, any two groups are separated along a direction that was fitted to them.
-    accuracy = compute_nearest_centroid_accuracy(distances**2, sides, leave_one_out=True)
+    folds = _plan_folds(dataset.full_dataset, sides, group_by, fold_cache)
     summary = {
         "toward_prompts": len(toward),
         "away_prompts": len(away),
         "toward_score": toward.mean(),
         "away_score": away.mean(),
         "gap": toward.mean() - away.mean(),
-        "held_out_accuracy": accuracy if min(len(toward), len(away)) > 1 else np.nan,
+        "held_out_accuracy": _compute_held_out_accuracy(dataset.full_dataset, sides, folds),
     }
     if dataset.transform:
-        direction = _fit_direction(dataset.untransformed, sides)[0]
+        direction = _fit_direction(dataset.untransformed, sides)
     rows = pd.DataFrame({"id": dataset.full_dataset.ids, "score": scores, "side": np.take(_SIDE_NAMES, sides)})
     return Result(SCORES.name, rows, summary, arrays={"direction": direction, **dataset.untransformed.feature_columns})
 
 
-def _compute_scores_and_distances(direction: np.ndarray, means: np.ndarray, block: Points) -> np.ndarray:
-    return np.column_stack([block @ direction, *(compute_distances_to(block, mean) for mean in means)])
+def _project(directions: np.ndarray, block: Points) -> np.ndarray:
+    return block @ directions.T
+
+
+def _plan_folds(
+    points: FullDataset, sides: np.ndarray, group_by: str | None, cache: dict[str, np.ndarray]
+) -> np.ndarray:
+    """The probe's folds for the points whose `sides` is not negative. Layers share them through `cache`."""
+    rows = np.flatnonzero(sides >= 0)
+    prompts = points.prompts.iloc[rows]
+    groups = find_dependent_rows(prompts, group_by, lambda: points.map_points(compute_row_checksums)[rows])
+    if (key := compute_checksum(np.stack([rows, groups]))) not in cache:
+        if not group_by:
+            groups = merge_neighbor_groups(groups, get_full_texts(prompts), sides[rows])
+        fold_count = min(MAX_FOLDS, pd.Series(groups).groupby(sides[rows]).nunique().min())
+        cache[key] = assign_folds(sides[rows], groups, fold_count, create_rng(0))
+    return cache[key]
+
+
+def _compute_held_out_accuracy(points: FullDataset, sides: np.ndarray, folds: np.ndarray) -> float:
+    """The balanced accuracy of the nearer mean, fitted without the point's fold. NaN if one fold holds a whole side.
+
+    In high dimensions, any two groups are separated along a direction that was fitted to them.
+    """
+    rows, cell_count = np.flatnonzero(sides >= 0), 2 * (folds.max() + 1)
+    cells = np.full(len(sides), -1)
+    cells[rows] = 2 * folds + sides[rows]
+    sizes = np.bincount(cells[rows], minlength=cell_count).reshape(-1, 2, 1)
+    if not (training_sizes := sizes.sum(axis=0) - sizes).all():
+        return np.nan
+    sums = points.compute_means(cells, cell_count).reshape(len(sizes), 2, -1) * sizes
+    means = (sums.sum(axis=0) - sums) / training_sizes
+    directions = means[:, _TOWARD] - means[:, _AWAY]
+    thresholds = np.einsum("fd,fd->f", directions, means.mean(axis=1))
+    is_toward = points.map_points(partial(_project, directions))[rows, folds] > thresholds[folds]
+    return compute_balanced_accuracy(sides[rows], np.where(is_toward, _TOWARD, _AWAY))

@@ -87,6 +87,12 @@ class _ClusterDatasetOptions(DatasetOptions, total=False):
     tokens: Annotated[str | None, Option(help="The stored token choice to use.", show_default="mean")]
 
 
+_FoldColumn = Annotated[
+    str | None,
+    Option(metavar="COLUMN", help="Keep prompts with the same value in one fold. Default: pairs of similar texts."),
+]
+
+
 @register_command(analyze_group, example="analyze clusters run.zarr --plot map.png", cluster=True, table=False)
 def clusters(
     store: Store,
@@ -228,6 +234,7 @@ def direction(
     away: Annotated[list[str], Option(metavar="COLUMN=VALUE", help="The group it points away from. Repeatable.")],
     name: Annotated[str | None, Option(help="Save it under this name, for every stored layer.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a different direction of this name.")] = False,
+    group_by: _FoldColumn = None,
     space: FullSpaceOption = None,
     sae: StoredSae = None,
     layer: OneLayer = None,
@@ -235,7 +242,16 @@ def direction(
 ) -> Result:
     """Save the direction between two groups, and score each prompt along it."""
     return basinscope.analyze_direction(
-        store, toward, away, name=name, overwrite=overwrite, space=space, sae=sae, layer=layer, **options
+        store,
+        toward,
+        away,
+        name=name,
+        overwrite=overwrite,
+        group_by=group_by,
+        space=space,
+        sae=sae,
+        layer=layer,
+        **options,
     )
 
 
@@ -284,9 +300,7 @@ def probe(
     train_by: Annotated[
         str | None, Option(metavar="COLUMN", help="Fit one probe for each value, for a transfer matrix.")
     ] = None,
-    group_by: Annotated[
-        str | None, Option(metavar="COLUMN", help="Keep prompts with the same value in one fold.")
-    ] = None,
+    group_by: _FoldColumn = None,
     per_head: Annotated[bool, Option("--per-head", help="Fit one probe for each head of --site heads.")] = False,
     name: Annotated[str | None, Option(help="Save a two-class probe as a direction of this name.")] = None,
     toward: Annotated[

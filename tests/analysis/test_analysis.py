@@ -12,8 +12,7 @@ from sklearn.cluster import DBSCAN, KMeans
 from sklearn.datasets import make_blobs, make_moons
 from sklearn.decomposition import PCA
 from sklearn.metrics import adjusted_rand_score, pairwise_distances, silhouette_score
-from sklearn.model_selection import LeaveOneOut, cross_val_predict
-from sklearn.neighbors import NearestCentroid, kneighbors_graph
+from sklearn.neighbors import kneighbors_graph
 
 import basinscope
 from basinscope import InputError
@@ -207,14 +206,6 @@ def test_length_alone_triggers_the_form_note(monkeypatch):
     monkeypatch.setattr(basin_fit, "measure_confounds", lambda dataset, labels: scores)
     (note,) = basinscope.analyze_basins(make_clusters(0, std=0.3)[0]).summary["notes"]
     assert "lengths predict" in note and "analyze clusters" in note
-
-
-def test_held_out_accuracy_is_leave_one_out(tmp_path):
-    points, groups = np.random.default_rng(0).standard_normal((40, 100)), np.repeat(["a", "b"], 20)
-    basinscope.import_vectors(points, tmp_path / "s", prompts=pd.DataFrame({"group": groups}))
-    expected = (cross_val_predict(NearestCentroid(), points, groups, cv=LeaveOneOut()) == groups).mean()
-    actual = basinscope.analyze_direction(tmp_path / "s", "group=a", "group=b").summary["held_out_accuracy"]
-    assert actual == pytest.approx(expected)
 
 
 @pytest.mark.slow

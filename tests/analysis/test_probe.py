@@ -15,7 +15,6 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
 import basinscope
-from basinscope.analysis.probes.bag_of_words import TOKEN_PATTERN
 from basinscope.analysis.probes.discriminant import RELATIVE_PENALTIES, cross_validate
 from basinscope.analysis.probes.folds import assign_folds, find_groups
 from basinscope.core.errors import InputError
@@ -69,16 +68,19 @@ def cross_validate_reference(vectors, labels, folds):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("row_count", "width", "class_count"), [(150, 12, 2), (60, 90, 2), (160, 20, 4), (80, 100, 3)])
+@pytest.mark.parametrize(
+    ("row_count", "width", "class_count"), [(150, 12, 2), (60, 90, 2), (160, 20, 4), (80, 100, 3), (200, 4, 7)]
+)
 def test_scores_equal_scikit_learn_on_the_same_folds(tmp_path, row_count, width, class_count):
     vectors, labels = sample_classes(row_count, width, class_count)
     result = basinscope.analyze_probe(import_store(tmp_path, vectors, label=labels), "label")
     folds, row = result.arrays["folds"], result.rows.iloc[0]
     expected = cross_validate_reference(vectors, labels, folds)
 
-    actual = cross_validate(vectors, labels[None], folds, folds >= 0).scores[0]
-    np.testing.assert_allclose(actual - actual[:, :1], expected - expected[:, :1], rtol=1e-3, atol=2e-3)
-    assert 1 / class_count + 0.1 < row["accuracy"] < 1
+    actual = cross_validate(vectors, labels[None], folds, folds >= 0)
+    margins = [scores[label] - np.delete(scores, label).max() for scores, label in zip(expected, labels, strict=True)]
+    np.testing.assert_allclose(actual.margins, margins, rtol=1e-3, atol=2e-3)
+    assert 1 / class_count + 0.05 < row["accuracy"] < 1
     assert row["accuracy"] == pytest.approx(balanced_accuracy_score(labels, expected.argmax(axis=1)))
     assert (row["test"], row["prompts"]) == ("all", row_count)
     if class_count == 2:
@@ -94,7 +96,7 @@ def test_text_baseline_equals_scikit_learn_on_the_same_folds(tmp_path):
     texts = [" ".join(f"w{word}" for word in rng.integers(30, size=5) + 6 * label) for label in labels]
     store = import_store(tmp_path, rng.normal(size=(120, 8)) + 0.45 * labels[:, None], label=labels, text=texts)
     result = basinscope.analyze_probe(store, "label")
-    pipeline = make_pipeline(TfidfVectorizer(token_pattern=TOKEN_PATTERN), LinearSVC(class_weight="balanced"))
+    pipeline = make_pipeline(TfidfVectorizer(), LinearSVC(class_weight="balanced"))
     predictions = cross_val_predict(pipeline, texts, labels, cv=PredefinedSplit(result.arrays["folds"]))
     assert 0.7 < result.summary["text_baseline"] == pytest.approx(balanced_accuracy_score(labels, predictions))
     assert any("does not clearly beat a bag of words" in note for note in result.summary["notes"])

@@ -4,22 +4,25 @@ import warnings
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.sparse import csr_array
 
-# Each Chinese or Japanese character, each run of word characters, and each punctuation mark is a token.
-TOKEN_PATTERN = r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+|[^\w\s]"
+from basinscope.analysis.algorithms.text.words import count_words
+
+_MAX_SVM_CLASSES = 256
+"""An SVM fits a dense weight vector on every row for each class, so more classes use their sparse centroids."""
+_BLOCK_ROWS = 256
 
 
 def predict_from_text(
     texts: Sequence[str], labels: np.ndarray, folds: np.ndarray, is_training: np.ndarray
 ) -> np.ndarray | None:
-    """Predict each fold from the other folds' training rows, with TF-IDF and a linear SVM. None without text."""
-    if not any(text.strip() for text in texts):
+    """Predict each fold from the other folds' training rows, with TF-IDF and a linear classifier. None without text."""
+    counts, words = count_words(texts)
+    if not words:
         return None
-    from sklearn.exceptions import ConvergenceWarning
-    from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
-    from sklearn.svm import LinearSVC
+    from sklearn.feature_extraction.text import TfidfTransformer
 
-    counts = CountVectorizer(token_pattern=TOKEN_PATTERN).fit_transform(texts)
+    classify = _classify_by_svm if labels.max() < _MAX_SVM_CLASSES else _classify_by_centroid
     predictions = np.empty_like(labels)
     for fold in np.unique(folds):
         training, test = is_training & (folds != fold), folds == fold
@@ -28,8 +31,23 @@ def predict_from_text(
             predictions[test] = np.bincount(labels[training]).argmax()
             continue
         features = counts[:, vocabulary]
-        features = TfidfTransformer().fit(features[training]).transform(features)
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            classifier = LinearSVC(class_weight="balanced", random_state=0).fit(features[training], labels[training])
-        predictions[test] = classifier.predict(features[test])
+        features = csr_array(TfidfTransformer().fit(features[training]).transform(features))
+        predictions[test] = classify(features[training], labels[training], features[test])
     return predictions
+
+
+def _classify_by_svm(features: csr_array, labels: np.ndarray, test_features: csr_array) -> np.ndarray:
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.svm import LinearSVC
+
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return LinearSVC(class_weight="balanced", random_state=0).fit(features, labels).predict(test_features)
+
+
+def _classify_by_centroid(features: csr_array, labels: np.ndarray, test_features: csr_array) -> np.ndarray:
+    """The class whose centroid has the highest cosine."""
+    from sklearn.preprocessing import normalize
+
+    centroids = normalize(csr_array((np.ones(len(labels)), (labels, np.arange(len(labels))))) @ features).T.tocsr()
+    starts = range(0, test_features.shape[0], _BLOCK_ROWS)
+    return np.concatenate([(test_features[row : row + _BLOCK_ROWS] @ centroids).toarray().argmax(1) for row in starts])

@@ -11,6 +11,7 @@ from functools import cached_property
 
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve
+from scipy.sparse import csr_array
 
 RELATIVE_PENALTIES = (10.0, 2.0, 0.4, 0.08, 0.016)
 """Times features / training rows. In descending order, so that a complete tie selects the strongest."""
@@ -18,16 +19,25 @@ TEST_ONLY = -1
 """The fold index of a row that is scored by the classifier fitted on every fold."""
 
 _MIN_RELATIVE_DEVIATION = 1e-6
+_MAX_BLOCK_SCORES = 1 << 20
 
 
 @dataclass
 class CrossValidation:
-    scores: np.ndarray
-    """`[label sets, rows, classes]`, each from a classifier that was fitted without the row's fold."""
+    predictions: np.ndarray
+    """`[label sets, rows]` of class indices, each from a classifier that was fitted without the row's fold."""
+    margins: np.ndarray
+    """For the first label set, each row's score for its own class minus its highest score for another."""
     penalties: dict[int, float]
     """For each held-out fold, and for `TEST_ONLY`, the penalty that the inner cross-validation selected."""
     weights: np.ndarray
     """`[classes, features]` of the classifier fitted on every fold, in the input's own coordinates."""
+
+
+def estimate_memory(row_count: int, width: int, class_count: int) -> int:
+    """The peak bytes of `cross_validate`: copies of the vectors, of their covariance, and of the classes' means."""
+    rank = min(row_count, width)
+    return 24 * row_count * width + 64 * rank**2 + class_count * (192 * rank + 16 * width)
 
 
 def cross_validate(
@@ -38,13 +48,13 @@ def cross_validate(
     The first label set selects the penalties and gives the weights. The others are controls.
     """
     data = _FoldedData(vectors, label_sets, np.where(is_training, folds, TEST_ONLY))
-    penalties, scores = _select_penalties(data), np.empty((*label_sets.shape, data.class_count))
+    penalties, predictions, margins = _select_penalties(data), np.empty_like(label_sets), np.empty(len(folds))
     for fold, penalty in penalties.items():
         rows = np.flatnonzero(folds == fold)
         system = _LinearSystem(data, [fold], rows, len(label_sets))
         coefficients = system.solve(penalty)
-        scores[:, rows] = system.compute_scores(coefficients)
-    return CrossValidation(scores, penalties, system.compute_weights(coefficients[0]))
+        predictions[:, rows], margins[rows] = system.predict(coefficients)
+    return CrossValidation(predictions, margins, penalties, system.compute_weights(coefficients[0]))
 
 
 def _select_penalties(data: _FoldedData) -> dict[int, float]:
@@ -60,20 +70,18 @@ def _select_penalties(data: _FoldedData) -> dict[int, float]:
         rows = np.concatenate([data.fold_rows[index] for index in pair])
         system, labels, split = _LinearSystem(data, pair, rows, 1), data.label_sets[0, rows], data.sizes[fold]
         for index, penalty in enumerate(candidates):
-            scores = system.compute_scores(system.solve(penalty))[0]
-            criteria[pair[1], index] += _compute_criteria(labels[:split], scores[:split])
-            criteria[pair[0], index] += _compute_criteria(labels[split:], scores[split:])
+            predictions, margins = system.predict(system.solve(penalty))
+            for target, part in (pair[1], slice(split)), (pair[0], slice(split, None)):
+                criteria[target, index] += _compute_criteria(labels[part], predictions[0, part], margins[part])
     by_fold = {**dict(enumerate(criteria)), TEST_ONLY: criteria.sum(axis=0)}
     return {fold: float(candidates[np.lexsort(-values.T[::-1].round(9))[0]]) for fold, values in by_fold.items()}
 
 
-def _compute_criteria(labels: np.ndarray, scores: np.ndarray) -> tuple[float, float]:
+def _compute_criteria(labels: np.ndarray, predictions: np.ndarray, margins: np.ndarray) -> tuple[float, float]:
     """The balanced accuracy, and to break ties such as at 100%, the margins' mean in standard deviations."""
-    is_own_class = labels[:, None] == np.arange(scores.shape[1])
-    margins = scores[is_own_class] - np.where(is_own_class, -np.inf, scores).max(axis=1)
     margins = margins[np.isfinite(margins)]
     separation = margins.mean() / margins.std() if len(margins) and margins.std() else 0.0
-    return compute_balanced_accuracy(labels, scores.argmax(axis=1)), separation
+    return compute_balanced_accuracy(labels, predictions), separation
 
 
 def compute_balanced_accuracy(labels: np.ndarray, predictions: np.ndarray) -> float:
@@ -87,18 +95,22 @@ class _FoldedData:
 
     def __init__(self, vectors: np.ndarray, label_sets: np.ndarray, folds: np.ndarray) -> None:
         self.vectors, self.label_sets, self.class_count = vectors, label_sets, int(label_sets.max()) + 1
-        self.indicators = (label_sets[:, :, None] == np.arange(self.class_count)).astype(np.float64)
         self.fold_rows = [np.flatnonzero(folds == fold) for fold in range(folds.max() + 1)]
         self.sizes = np.array([len(rows) for rows in self.fold_rows])
-        self.class_sizes = np.stack([self.indicators[:, rows].sum(axis=1) for rows in self.fold_rows])
+        self.class_sizes = np.stack([self.sum_by_class(rows, np.ones(len(rows))) for rows in self.fold_rows])
         self.means = np.stack([vectors[rows].mean(axis=0, dtype=np.float64) for rows in self.fold_rows])
         self.variances = np.stack([vectors[rows].var(axis=0, dtype=np.float64) for rows in self.fold_rows])
+
+    def sum_by_class(self, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """`[label sets, classes, ...]`: the sums of `values`, whose first axis has an entry for each of `rows`."""
+        ones, columns, shape = np.ones(len(rows)), np.arange(len(rows)), (self.class_count, len(rows))
+        return np.stack([csr_array((ones, (labels, columns)), shape) @ values for labels in self.label_sets[:, rows]])
 
     @cached_property
     def moments(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each fold, about its own mean: the scatter matrix, and the sums `[label sets, classes, features]`."""
         blocks = ((rows, self.vectors[rows] - mean) for rows, mean in zip(self.fold_rows, self.means, strict=True))
-        return [(block.T @ block, self.indicators[:, rows].mT @ block) for rows, block in blocks]
+        return [(block.T @ block, self.sum_by_class(rows, block)) for rows, block in blocks]
 
 
 class _LinearSystem:
@@ -118,6 +130,7 @@ class _LinearSystem:
         self._scale = 1 / np.where(deviation > _MIN_RELATIVE_DEVIATION * np.abs(mean), deviation, np.inf)
         self._fractions, divisors = class_sizes / row_count, np.maximum(class_sizes, 1)[:, :, None]
         self._basis: np.ndarray | None = None
+        self._test_labels = data.label_sets[0, test_rows]
         if row_count >= width:
             between_folds = offsets * np.sqrt(sizes)[:, None]
             self._matrix = between_folds.T @ between_folds
@@ -133,18 +146,28 @@ class _LinearSystem:
             rows = np.concatenate([data.fold_rows[fold] for fold in folds])
             self._basis = self._standardize(data.vectors[rows], mean)
             kernel = (self._basis @ self._basis.T).astype(np.float64)
-            self._matrix, self._targets = kernel / row_count, data.indicators[:set_count, rows].mT / divisors
+            indicators = data.label_sets[:set_count, None, rows] == np.arange(data.class_count)[:, None]
+            self._matrix, self._targets = kernel / row_count, indicators / divisors
             self._means = self._targets @ kernel
             self._test_points = (self._standardize(data.vectors[test_rows], mean) @ self._basis.T).astype(np.float64)
 
     def _standardize(self, vectors: np.ndarray, mean: np.ndarray) -> np.ndarray:
         return ((vectors - mean) * self._scale).astype(np.float32)
 
-    def compute_scores(self, coefficients: np.ndarray) -> np.ndarray:
-        """`[label sets, test rows, classes]`. A class with no training row scores -inf."""
+    def predict(self, coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The test rows' predictions and margins, as in `CrossValidation`. A class with no training row scores -inf."""
         intercepts = np.where(self._fractions > 0, -np.einsum("scd,scd->sc", self._means, coefficients) / 2, -np.inf)
-        products = coefficients.reshape(-1, coefficients.shape[2]) @ self._test_points.T
-        return products.reshape(*intercepts.shape, len(self._test_points)).mT + intercepts[:, None]
+        row_count, step = len(self._test_points), max(1, _MAX_BLOCK_SCORES // intercepts.size)
+        predictions, margins = np.empty((len(intercepts), row_count), dtype=np.int64), np.empty(row_count)
+        for start in range(0, row_count, step):
+            rows = slice(start, start + step)
+            scores = self._test_points[rows] @ coefficients.mT + intercepts[:, None]
+            predictions[:, rows] = scores.argmax(axis=2)
+            own_class = np.arange(scores.shape[1]), self._test_labels[rows]
+            margins[rows] = scores[0][own_class]
+            scores[0][own_class] = -np.inf
+            margins[rows] -= scores[0].max(axis=1)
+        return predictions, margins
 
     def compute_weights(self, coefficients: np.ndarray) -> np.ndarray:
         """`[classes, features]` for one label set's `coefficients`, in the input's own coordinates."""
@@ -158,5 +181,9 @@ class _LinearSystem:
         factor = cho_factor(matrix.T, lower=True, overwrite_a=True, check_finite=False)
         targets = self._targets.reshape(-1, len(matrix))
         solutions = cho_solve(factor, targets.T, check_finite=False).T.reshape(self._targets.shape)
-        between_classes = (solutions @ self._means.mT) * self._fractions[:, None]
-        return np.linalg.inv(np.eye(between_classes.shape[1]) - between_classes) @ solutions
+        weighted_means = self._means.mT * self._fractions[:, None]
+        class_count, rank = solutions.shape[1:]
+        # (I - AB)⁻¹A = A(I - BA)⁻¹, so the smaller of the two matrices is inverted.
+        if class_count <= rank:
+            return np.linalg.inv(np.eye(class_count) - solutions @ weighted_means) @ solutions
+        return solutions @ np.linalg.inv(np.eye(rank) - weighted_means @ solutions)

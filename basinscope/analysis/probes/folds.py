@@ -1,11 +1,60 @@
 """Stratified cross-validation folds that keep related rows together."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
 from scipy.sparse import coo_array, csr_array
 from scipy.sparse.csgraph import connected_components
+
+from basinscope.analysis.algorithms.points import Points, to_dense
+from basinscope.analysis.algorithms.text.neighbors import find_mutual_neighbors
+from basinscope.prompts.columns import read_labels
+from basinscope.store.schema.checksums import compute_checksum
+
+MAX_FOLDS = 5
+MIN_FOLDS = 3
+"""One to test, one to select the penalty, and one to fit."""
+
+
+def get_full_texts(prompts: pd.DataFrame) -> pd.Series:
+    """Each prompt's text, followed by its conversation if it has one."""
+    return prompts["text"] + prompts.get("messages", "")
+
+
+def compute_row_checksums(points: Points) -> np.ndarray:
+    return np.array([compute_checksum(to_dense(point)) for point in points], dtype=object)
+
+
+def find_dependent_rows(
+    prompts: pd.DataFrame, group_by: str | None, compute_vector_checksums: Callable[[], np.ndarray]
+) -> np.ndarray:
+    """Group the rows that share a `group_by` value or a text, ignoring case and whitespace, or else a vector."""
+    codes, unique_texts = pd.factorize(get_full_texts(prompts))
+    texts = np.array([" ".join(text.casefold().split()) for text in unique_texts], dtype=object)[codes]
+    if (is_blank := texts == "").any():
+        texts[is_blank] = compute_vector_checksums()[is_blank]
+    key_columns = [texts.tolist()]
+    if group_by:
+        key_columns.append(read_labels(prompts[group_by]).tolist())
+    return find_groups(key_columns)
+
+
+def merge_neighbor_groups(groups: np.ndarray, texts: pd.Series, labels: np.ndarray) -> np.ndarray:
+    """Merge the `groups` whose texts are mutual nearest neighbors among the training rows: those with `labels` >= 0.
+
+    A classifier that was fitted on one member of a contrast pair gives the other member that label, and scores below
+    chance. The groups of a class that would be left with fewer than `MIN_FOLDS` are not merged.
+    """
+    training_rows = np.flatnonzero(labels >= 0)
+    first_rows = training_rows[np.unique(groups[training_rows], return_index=True)[1]]
+    keys = find_mutual_neighbors(texts.iloc[first_rows].tolist())
+    unmerged = np.arange(groups.max() + 1)
+    merged = unmerged.copy()
+    merged[groups[first_rows[keys >= 0]]] = groups[first_rows[keys[keys >= 0]]]
+    group_counts = pd.Series(merged[groups[training_rows]]).groupby(labels[training_rows]).transform("nunique")
+    is_reverted = np.isin(merged, merged[groups[training_rows[group_counts < MIN_FOLDS]]])
+    return np.where(is_reverted, unmerged, merged)[groups]
 
 
 def find_groups(key_columns: Sequence[Sequence[object]]) -> np.ndarray:

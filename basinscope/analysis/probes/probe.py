@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from statistics import NormalDist
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -15,8 +15,8 @@ from basinscope.analysis.data.dataset import Dataset
 from basinscope.analysis.data.pipeline import iterate_datasets, merge_layer_results
 from basinscope.analysis.data.selection import MAX_POINTS, Selection
 from basinscope.analysis.probes.direction import find_positive_class, save_probe_direction, scale_direction
-from basinscope.analysis.probes.discriminant import cross_validate
-from basinscope.analysis.probes.folds import find_groups
+from basinscope.analysis.probes.discriminant import cross_validate, estimate_memory
+from basinscope.analysis.probes.folds import compute_row_checksums, find_dependent_rows
 from basinscope.analysis.probes.task import ProbeTask, plan_task
 from basinscope.core import limits
 from basinscope.core.docstrings import document_parameters
@@ -35,6 +35,8 @@ from basinscope.store.schema.checksums import compute_checksum
 
 PROBE = Method(
     "probe",
+    version=2,
+    faulty_releases=("0.3.0",),
     title="Linear probe",
     description="How well a linear classifier reads a column from held-out prompts, beside two controls.",
     report_order=25,
@@ -96,7 +98,8 @@ def analyze_probe(
     test_by
         Score each value of this column separately. None selects `train_by`.
     group_by
-        Keep prompts with the same value of this column in one fold, as repeated texts always are.
+        Keep prompts with the same value of this column in one fold, as repeated texts always are. None keeps
+        contrast pairs together: the prompts whose texts are mutual nearest neighbors.
     per_head
         Fit one probe for each attention head. It reads the site `"heads"`.
     name
@@ -190,11 +193,13 @@ def _probe_layers(
     results, task_cache = [], dict[str, dict[str, ProbeTask]]()
     with track_progress("Probing", len(selection.resolve_activation_keys(store)), progress) as progress_callback:
         for dataset in iterate_datasets(store, selection):
-            vectors = _load_vectors(dataset)
-            groups = _find_dependent_rows(dataset.prompts, vectors, options.group_by)
+            _require_memory(dataset, class_count=2)
+            vectors = to_dense(dataset.vectors)
+            groups = find_dependent_rows(dataset.prompts, options.group_by, partial(compute_row_checksums, vectors))
             # Layers share their folds and text baseline, unless their outliers differ.
             if (key := compute_checksum(np.stack([dataset.rows, groups]))) not in task_cache:
                 task_cache[key] = _plan_tasks(dataset.prompts, groups, options)
+            _require_memory(dataset, max(len(task.classes) for task in task_cache[key].values()))
             if check_classes:
                 check_classes(next(iter(task_cache[key].values())).classes)
             context = replace(dataset.create_context(options.by), cache=None)
@@ -230,25 +235,10 @@ def _probe_layers(
     return Result(PROBE.name, merged.rows, summary, arrays=arrays)
 
 
-def _load_vectors(dataset: Dataset) -> np.ndarray:
+def _require_memory(dataset: Dataset, class_count: int) -> None:
     row_count, width = dataset.vectors.shape
-    byte_count = 24 * row_count * width + 64 * min(row_count, width) ** 2
-    limits.require_memory(byte_count, f"Probing {row_count:,} × {width:,} values", "Lower --max-points")
-    return to_dense(dataset.vectors)
-
-
-def _find_dependent_rows(prompts: pd.DataFrame, vectors: np.ndarray, group_by: str | None) -> np.ndarray:
-    """Group the rows that repeat a text, ignoring case and whitespace, or a vector if they have no text."""
-    texts = prompts["text"] + prompts.get("messages", "")
-    keys: list[list[Any]] = [
-        [
-            " ".join(text.casefold().split()) or compute_checksum(vector)
-            for text, vector in zip(texts, vectors, strict=True)
-        ]
-    ]
-    if group_by:
-        keys.append(read_labels(prompts[group_by]).tolist())
-    return find_groups(keys)
+    purpose = f"Probing {row_count:,} × {width:,} values for {class_count:,} classes"
+    limits.require_memory(estimate_memory(row_count, width, class_count), purpose, "Lower --max-points")
 
 
 def _plan_tasks(prompts: pd.DataFrame, groups: np.ndarray, options: _ProbeOptions) -> dict[str, ProbeTask]:
@@ -262,7 +252,7 @@ def _plan_tasks(prompts: pd.DataFrame, groups: np.ndarray, options: _ProbeOption
 
     def plan(is_training: np.ndarray) -> ProbeTask:
         labels, rng = get_labels(options.by), create_rng(options.seed)
-        return plan_task(labels, prompts["text"], groups, is_training, test_names, rng)
+        return plan_task(labels, prompts, groups, is_training, test_names, rng, merge_neighbors=not options.group_by)
 
     if not options.train_by:
         return {" and ".join(options.train) or "all": plan(is_selected)}
@@ -287,7 +277,7 @@ def _probe_layer(dataset: Dataset, vectors: np.ndarray, tasks: dict[str, ProbeTa
     for train_name, task in tasks.items():
         task_vectors = vectors[task.rows]
         validation = cross_validate(task_vectors, task.label_sets, task.folds, task.is_training)
-        records += [{"train": train_name, **record} for record in task.evaluate(validation.scores)]
+        records += [{"train": train_name, **record} for record in task.evaluate(validation)]
         if len(tasks) > 1:
             continue
         arrays["folds"] = np.full(len(dataset.full_dataset), _UNUSED_FOLD)

@@ -9,13 +9,9 @@ import numpy as np
 import pandas as pd
 
 from basinscope.analysis.probes.bag_of_words import predict_from_text
-from basinscope.analysis.probes.discriminant import TEST_ONLY, compute_balanced_accuracy
-from basinscope.analysis.probes.folds import assign_folds
+from basinscope.analysis.probes.discriminant import TEST_ONLY, CrossValidation, compute_balanced_accuracy
+from basinscope.analysis.probes.folds import MAX_FOLDS, MIN_FOLDS, assign_folds, get_full_texts, merge_neighbor_groups
 from basinscope.core.errors import InputError, format_choices
-
-MAX_FOLDS = 5
-MIN_FOLDS = 3
-"""One to test, one to select the penalty, and one to fit."""
 
 _MAX_PERMUTATIONS = 5
 _MAX_PERMUTED_CLASSES = 16
@@ -41,9 +37,9 @@ class ProbeTask:
     def text_predictions(self) -> np.ndarray | None:
         return predict_from_text(self.texts, self.label_sets[0], self.folds, self.is_training)
 
-    def evaluate(self, scores: np.ndarray) -> Iterator[dict[str, Any]]:
-        """A record for each test set, from `scores` of shape `[label sets, rows, classes]`."""
-        predictions = scores.argmax(axis=2)
+    def evaluate(self, validation: CrossValidation) -> Iterator[dict[str, Any]]:
+        """A record for each test set."""
+        predictions = validation.predictions
         for name, rows in pd.Series(self.test_names).groupby(self.test_names).indices.items():
             if not name:
                 continue
@@ -63,7 +59,8 @@ class ProbeTask:
                 "prompts": len(rows),
             }
             if len(self.classes) == 2:
-                record["auc"] = _compute_auc(scores[0, rows, 1] - scores[0, rows, 0], labels, self.folds[rows])
+                scores = validation.margins[rows] * (2 * labels - 1)
+                record["auc"] = _compute_auc(scores, labels, self.folds[rows])
             if self.text_predictions is not None:
                 margins = is_correct - (self.text_predictions[rows] == labels)
                 record["text_baseline"] = compute_balanced_accuracy(labels, self.text_predictions[rows])
@@ -73,13 +70,18 @@ class ProbeTask:
 
 def plan_task(
     labels: pd.Series,
-    texts: pd.Series,
+    prompts: pd.DataFrame,
     groups: np.ndarray,
     is_training: np.ndarray,
     test_names: np.ndarray,
     rng: np.random.Generator,
+    *,
+    merge_neighbors: bool,
 ) -> ProbeTask:
-    """`labels` is the named column to predict, with "" for none. No group is split between folds."""
+    """`labels` is the named column to predict, with "" for none. No group is split between folds.
+
+    With `merge_neighbors`, neither are training prompts whose texts are mutual nearest neighbors.
+    """
     is_labeled = (labels != "").to_numpy()
     group_counts = pd.Series(groups)[is_training & is_labeled].groupby(labels).nunique()
     classes = sorted(group_counts.index[group_counts >= MIN_FOLDS])
@@ -105,6 +107,10 @@ def plan_task(
         )
     rows = np.flatnonzero(class_indices >= 0)
     class_indices, groups, is_training = class_indices[rows], groups[rows], is_training[rows]
+    texts = get_full_texts(prompts.iloc[rows])
+    if merge_neighbors:
+        groups = merge_neighbor_groups(groups, texts, np.where(is_training, class_indices, -1))
+        group_counts = pd.Series(groups[is_training]).groupby(class_indices[is_training]).nunique()
 
     # A test row that shares a group with training rows is scored by the classifier that was fitted without them.
     fold_count = min(MAX_FOLDS, int(group_counts.nlargest(2).iloc[1]))
@@ -124,9 +130,8 @@ def plan_task(
         notes.append(
             f"Test set(s) {format_choices(incomplete, 5)} lack some classes: accuracy averages over the others."
         )
-    texts_of_rows = texts.iloc[rows].tolist()
     return ProbeTask(
-        classes, rows, label_sets, groups, fold_of_group[groups], is_training, test_names, texts_of_rows, notes
+        classes, rows, label_sets, groups, fold_of_group[groups], is_training, test_names, texts.tolist(), notes
     )
 
 

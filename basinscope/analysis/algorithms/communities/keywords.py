@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 import numpy as np
-from scipy.sparse import csr_array
+
+from basinscope.analysis.algorithms.text.words import count_words, split_graphemes
 
 _KEYWORD_COUNT = 5
 _MIN_TEXT_COUNT = 2
-_WORD_PATTERN = r"(?<!\w['\u2019])\b\w\w+\b(?!['\u2019]t\b)"
-"""Excludes the fragments of contractions, such as "didn" and "ve", which the stop list lacks."""
+_CONTRACTION_SUFFIXES = {"ve", "ll", "re"}
 
 
 def extract_keywords(
@@ -19,14 +19,9 @@ def extract_keywords(
     A word in every text, such as one of a template, scores 0 and is omitted. If no other word occurs in two of a
     cluster's texts, its keywords come from the text with the smallest of the centroid `distances`.
     """
-    from sklearn.feature_extraction.text import CountVectorizer
-
-    vectorizer = CountVectorizer(stop_words="english", token_pattern=_WORD_PATTERN, binary=True)
-    try:
-        occurrences = csr_array(vectorizer.fit_transform(texts))
-    except ValueError:  # the vocabulary is empty, as for vectors imported without text
-        return [[] for _ in range(cluster_count)]
-    words = vectorizer.get_feature_names_out()
+    word_counts, vocabulary = count_words(texts)
+    columns = np.flatnonzero(_flag_content_words(vocabulary))
+    words, occurrences = np.array(vocabulary, dtype=object)[columns], word_counts[:, columns] > 0
     inverse_frequencies = np.log(len(labels) / occurrences.sum(axis=0))
     keywords = []
     for label in range(cluster_count):
@@ -38,3 +33,11 @@ def extract_keywords(
         best = np.argsort(-scores, kind="stable")[:_KEYWORD_COUNT]
         keywords.append(words[best[scores[best] > 0]].tolist())
     return keywords
+
+
+def _flag_content_words(words: list[str]) -> list[bool]:
+    """False for English stop words, contractions and single graphemes, which include punctuation marks."""
+    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+
+    stop_words = ENGLISH_STOP_WORDS | _CONTRACTION_SUFFIXES
+    return [word not in stop_words and "'" not in word and len(split_graphemes(word)) > 1 for word in words]

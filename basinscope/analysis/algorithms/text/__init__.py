@@ -1,0 +1,1 @@
+"""Algorithms on the texts of prompts."""
