@@ -29,7 +29,7 @@ def test_blank_captured_cell_is_not_a_group(blanked):
     assert [basin["groups"] for basin in basins["each_basin"]] == [{"a": 20}, {"b": 20}, {"c": 20}]
     assert basinscope.analyze_clusters(blanked).summary["ari_with_groups"] == 1
     assert basinscope.analyze_centroids(blanked, by="group").rows["size"].tolist() == [20, 20, 20]
-    assert basinscope.analyze_probe(blanked).summary["classes"] == list("abc")
+    assert basinscope.analyze_probe(blanked, "group").summary["classes"] == list("abc")
     assert basinscope.analyze_project(blanked, by="group").rows["group"].isna().tolist() == IS_BLANK.tolist()
 
 
