@@ -1,11 +1,11 @@
 """Clients that read files and byte ranges from URLs: HTTP(S) through requests, and other schemes through fsspec."""
 
-import gc
 import re
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from email.utils import parsedate
 from http import HTTPStatus
 from importlib.util import find_spec
 from pathlib import Path
@@ -54,15 +54,7 @@ class _RangeFile(AbstractBufferedFile):
     read_range: Callable[[range], bytes]
 
     def _fetch_range(self, start: int, end: int) -> bytes:
-        # h5py holds its global lock during a read. If fsspec's I/O thread collected an h5py object meanwhile, it would
-        # wait for that lock and never finish the read.
-        was_enabled = gc.isenabled()
-        gc.disable()
-        try:
-            return self.read_range(range(start, min(end, self.size)))
-        finally:
-            if was_enabled:
-                gc.enable()
+        return self.read_range(range(start, min(end, self.size)))
 
 
 class RemoteClient(ABC):
@@ -80,6 +72,10 @@ class RemoteClient(ABC):
     @abstractmethod
     def open_file(self) -> IO[bytes]:
         """Open `url` as a seekable, read-only file."""
+
+    @abstractmethod
+    def read_version(self) -> str | None:
+        """Ask the server for a value that changes with the contents of the file at `url`. None if it has none."""
 
     @abstractmethod
     def list_names(self, key: str) -> list[str]:
@@ -123,14 +119,24 @@ class HttpClient(RemoteClient):
             self._download("", file)
         return file
 
+    def read_version(self) -> str | None:
+        headers = self._download("", None, range(1)).headers  # a signed URL is valid for GET, but not for HEAD
+        if modified := headers.get("Last-Modified"):
+            # Times have a resolution of one second, as have the ETags that servers derive from them.
+            if (parsedate(headers.get("Date", "")) or ()) <= (parsedate(modified) or ()):
+                return None
+        elif "ETag" not in headers:
+            return None
+        return str([headers.get(name) for name in ("ETag", "Last-Modified", "Content-Range", "Content-Length")])
+
     def list_names(self, key: str) -> list[str]:
         """The links on the server's index page."""
         page = self.read(f"{key}/", limits.MAX_FILE_BYTES, self._create_error("its index page is too large"))
         links = re.findall(r"""href=["']([^"'?#]+)""", page.decode(errors="replace"), re.IGNORECASE)
         return sorted({unquote(link).rpartition("/")[2] for link in links} - {""})
 
-    def _download(self, key: str, target: IO[bytes], byte_range: range | None = None) -> requests.Response:
-        """Replace the contents of `target` with the response body, retrying as `RETRY_POLICY` allows."""
+    def _download(self, key: str, target: IO[bytes] | None, byte_range: range | None = None) -> requests.Response:
+        """Replace the contents of `target`, if any, with the response body, retrying as `RETRY_POLICY` allows."""
         # The policy is applied here because an adapter neither retries a truncated body nor redacts its log lines.
         retry = RETRY_POLICY
         while True:
@@ -138,7 +144,9 @@ class HttpClient(RemoteClient):
             try:
                 with self._send_request(key, byte_range) as response:
                     if not retry.is_retry("GET", response.status_code):
-                        self._copy_body(response, target, byte_range)
+                        self._check_status(response.status_code)
+                        if target is not None:
+                            self._copy_body(response, target, byte_range)
                         return response
                     cause, raw_response = f"HTTP {response.status_code}", response.raw
             except BasinscopeError:
@@ -163,13 +171,14 @@ class HttpClient(RemoteClient):
         settings = self._session.merge_environment_settings(request.url, {}, True, None, None)
         return self._session.send(request, timeout=_TIMEOUT_SECONDS, **settings)
 
-    def _copy_body(self, response: requests.Response, target: IO[bytes], byte_range: range | None) -> None:
-        status = response.status_code
+    def _check_status(self, status: int) -> None:
         if status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
             raise FileNotFoundError(redact_url(self.url))
         if status not in (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT):
             error_type = AccessDeniedError if status == HTTPStatus.FORBIDDEN else RequestRejectedError
             raise self._create_error(f"HTTP {status}", error_type)
+
+    def _copy_body(self, response: requests.Response, target: IO[bytes], byte_range: range | None) -> None:
         target.seek(0)
         target.truncate()
         for chunk in response.iter_content(_STREAM_CHUNK_BYTES):
@@ -190,9 +199,18 @@ class FsspecClient(RemoteClient):
         with self._translate_errors():
             return self._open_range_file(self._file_system.size(self._path), self._readahead_bytes)
 
-    def exists(self) -> bool:
+    def read_version(self) -> str:
         with self._translate_errors():
-            return self._file_system.exists(self._path)
+            self._file_system.invalidate_cache()
+            return self._file_system.ukey(self._path)  # hashes S3's ETag, or the Hub's blob id
+
+    def exists(self) -> bool:
+        """Raises if the server does not say. fsspec's own `exists` returns False on any error."""
+        try:
+            self.read_version()
+        except FileNotFoundError:
+            return False
+        return True
 
     def list_names(self, key: str) -> list[str]:
         with self._translate_errors():

@@ -1,16 +1,23 @@
 """Reads from URLs, against a loopback server that can inject failures."""
 
-import gc
 import gzip
+import hashlib
 import json
 import logging
+import os
 import re
+import shutil
 import threading
+import time
 import traceback
+from email.utils import formatdate
+from pathlib import Path
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import fsspec
+import h5py
 import numpy as np
+import pandas as pd
 import pytest
 
 import basinscope
@@ -27,7 +34,8 @@ class FaultyHandler(SimpleHTTPRequestHandler):
     def do_GET(self):
         server = self.server
         server.request_paths.append(self.path)
-        fault, path = server.get_fault(len(server.request_paths)), server.root / self.path.partition("?")[0][1:]
+        name = self.path.partition("?file=")[2] or self.path.partition("?")[0][1:]
+        fault, path = server.get_fault(len(server.request_paths)), server.root / name
         if server.failing_name == path.name:
             fault = 503
         if fault == "disconnect":
@@ -45,6 +53,8 @@ class FaultyHandler(SimpleHTTPRequestHandler):
             body = content[int(match[1]) : int(match[2]) + 1]
             self.send_header("Content-Range", f"bytes {match[1]}-{match[2]}/{len(content)}")
         self.send_header("Content-Length", str(len(body)))
+        for name, value in server.get_headers(path).items():
+            self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
             server.body_sizes.append(len(body))
@@ -68,11 +78,9 @@ def server(tmp_path, monkeypatch):
         http_server.url, http_server.root = f"http://127.0.0.1:{http_server.server_port}", tmp_path
         http_server.request_paths, http_server.missing_status, http_server.get_fault = [], 404, lambda _: None
         http_server.body_sizes, http_server.supports_ranges, http_server.failing_name = [], True, None
+        http_server.get_headers = lambda _: {}
         threading.Thread(target=http_server.serve_forever, args=(0.01,), daemon=True).start()
-        # Collecting an h5py object in a server thread would wait for the h5py lock that the reading client holds.
-        gc.disable()
         yield http_server
-        gc.enable()
         http_server.shutdown()
 
 
@@ -230,3 +238,66 @@ def test_web_page_is_not_a_store(server):
     (server.root / "record").write_text("<html></html>")
     with pytest.raises(basinscope.InputError, match="no basinscope store"):
         basinscope.open(f"{server.url}/record")
+
+
+VALIDATORS = {
+    "none": lambda _: {},
+    "etag": lambda path: {"ETag": hashlib.sha256(path.read_bytes()).hexdigest()},
+    "last-modified": lambda path: {"Last-Modified": formatdate(path.stat().st_mtime, usegmt=True)},
+}
+
+
+def pack_with_label(store_path, out, label):
+    basinscope.annotate(store_path, pd.DataFrame({"id": [0], "label": label}), overwrite=True)
+    basinscope.pack(store_path, out, overwrite=True)
+
+
+@pytest.mark.parametrize("validator", VALIDATORS)
+def test_replaced_hdf5_file_is_read_again(server, clusters, validator):
+    server.get_headers = VALIDATORS[validator]
+    for label in "aba":
+        pack_with_label(clusters, server.root / "run.h5", label)
+        assert basinscope.open(f"{server.url}/run.h5").prompts["label"][0] == label
+
+
+@pytest.mark.parametrize("validator", ["etag", "last-modified"])
+def test_unchanged_hdf5_file_is_downloaded_once_per_cache(server, clusters, validator):
+    server.get_headers, url = VALIDATORS[validator], publish_store(server, clusters, ".h5")
+    os.utime(clusters.with_suffix(".h5"), (0, time.time() - 60))
+    for _ in range(2):
+        basinscope.open(url)
+    assert sum(server.body_sizes) < clusters.with_suffix(".h5").stat().st_size + 10
+    shutil.rmtree(Path(os.environ["BASINSCOPE_CACHE"], "unpacked"))
+    assert len(basinscope.open(url)) == 90
+
+
+def test_last_modified_of_the_current_second_is_not_a_version(server, tmp_path):
+    (tmp_path / "file").write_text("content")
+    server.get_headers = lambda _: {"ETag": "1", "Last-Modified": formatdate(time.time() + 1, usegmt=True)}
+    assert remote.create_client(f"{server.url}/file").read_version() is None
+
+
+@pytest.mark.parametrize("suffix", [".zip", ".h5"])
+def test_urls_that_differ_in_their_query_are_different_files(server, clusters, suffix):
+    server.get_headers = lambda _: {"ETag": "1"}  # an ETag is unique only within its URL
+    for label in "ab":
+        pack_with_label(clusters, server.root / f"{label}{suffix}", label)
+    for label in "aba":
+        assert basinscope.open(f"{server.url}/download?file={label}{suffix}").prompts["label"][0] == label
+
+
+@pytest.mark.parametrize("function", [basinscope.open, basinscope.verify])
+def test_h5py_is_usable_in_another_thread_during_each_request(server, clusters, function):
+    """A garbage collection in an I/O thread takes h5py's lock, so no request may be sent while it is held."""
+    url, blocked_requests = publish_store(server, clusters, ".h5"), []
+
+    def use_h5py(request_count):
+        thread = threading.Thread(target=lambda: h5py.File(clusters.with_suffix(".h5")).close(), daemon=True)
+        thread.start()
+        thread.join(timeout=0 if blocked_requests else 10)
+        if thread.is_alive():
+            blocked_requests.append(request_count)
+
+    server.get_fault = use_h5py
+    function(url)
+    assert not blocked_requests

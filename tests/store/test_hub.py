@@ -1,10 +1,10 @@
 """Uploads to and reads from `hf://` URLs, with huggingface_hub against a mock on loopback."""
 
-import gc
 from functools import partial
 
 import fsspec
 import numpy as np
+import pandas as pd
 import pytest
 from huggingface_hub import constants, get_session
 
@@ -30,10 +30,7 @@ def hub(monkeypatch):
         monkeypatch.setitem(get_session().event_hooks, "request", [partial(require_mock_url, server.url)])
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)  # the mock implements LFS
-        # Collecting an h5py object in a server thread would wait for the h5py lock that the reading client holds.
-        gc.disable()
         yield server
-        gc.enable()
 
 
 def log_out():
@@ -77,6 +74,25 @@ def test_replacing_a_file_needs_overwrite_and_is_then_read(hub, clusters):
         basinscope.pack(clusters, URL)
     basinscope.pack(clusters, URL, overwrite=True)
     assert len(basinscope.open(URL)) == 90
+
+
+def test_replaced_hdf5_file_is_read_again_and_an_unchanged_one_is_not(hub, clusters):
+    url = URL.replace(".zip", ".h5")
+    for label in "ab":
+        basinscope.annotate(clusters, pd.DataFrame({"id": [0], "label": label}), overwrite=True)
+        basinscope.pack(clusters, url, overwrite=True)
+        assert basinscope.open(url).prompts["label"][0] == label
+    hub.downloaded_bytes = 0
+    assert len(basinscope.open(url)) == 90 and hub.downloaded_bytes == 0
+
+
+@pytest.mark.parametrize(("route", "status"), [("tree", 403), ("", 403)])
+def test_failed_existence_check_does_not_replace_the_file(hub, clusters, route, status):
+    repository = hub.repositories["user/repo"] = MockRepository(private=True, files={"run.zip": b"original"})
+    hub.next_statuses[route] = status
+    with pytest.raises(BasinscopeError, match=f"HTTP {status}"):
+        basinscope.pack(clusters, URL)
+    assert repository.files == {"run.zip": b"original"}
 
 
 def test_a_rejected_upload_is_one_line_without_the_token(hub, clusters, cli):

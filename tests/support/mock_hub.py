@@ -32,6 +32,8 @@ class _HubHandler(BaseHTTPRequestHandler):
         if not (match := re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/.]+)(?:\.git)?/?([^/]*)/?(.*)", path)):
             return self.send_json({}, 404, {"X-Error-Code": "RepoNotFound"})
         name, route, argument = match.groups()
+        if status := self.server.next_statuses.pop(route, None):
+            return self.send_json({}, status)
         repository = self.server.repositories.get(name)
         if repository is None or (not is_authorized and (repository.private or route == "commit")):
             return self.send_json({}, 404 if is_authorized else 401, {"X-Error-Code": "RepoNotFound"})
@@ -56,7 +58,12 @@ class _HubHandler(BaseHTTPRequestHandler):
 
     def list_directory(self, files, directory, _):
         entries = [
-            {"type": "file" if str(path) in files else "directory", "path": str(path), "size": len(content), "oid": "0"}
+            {
+                "type": "file" if str(path) in files else "directory",
+                "path": str(path),
+                "size": len(content),
+                "oid": hashlib.sha1(content).hexdigest(),
+            }
             for name, content in files.items()
             for path in (PurePosixPath(name), *PurePosixPath(name).parents[:-1])
             if path.parent == PurePosixPath(directory)
@@ -108,6 +115,7 @@ def serve_mock_hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), _HubHandler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.repositories, server.blobs, server.downloaded_bytes, server.commit_status = {}, {}, 0, 200
+        server.next_statuses = {}  # by route: the error status of its next request
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server
