@@ -11,8 +11,8 @@ import threading
 import time
 import traceback
 from email.utils import formatdate
-from pathlib import Path
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import fsspec
 import h5py

@@ -1,3 +1,7 @@
+from contextlib import nullcontext
+from datetime import datetime
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -103,3 +107,49 @@ def test_interrupted_merge_resumes(tmp_path, prompts, llama, small_windows, monk
     basinscope.merge(sources, tmp_path / "actual")
     assert committed_windows == [0, 1, 2]
     assert_same_data(tmp_path / "actual", tmp_path / "expected")
+
+
+def test_columns_that_differ_in_case_are_joined_and_duplicates_are_counted(tmp_path):
+    tables = {"a": {"text": list("xyy"), "Label": list("123")}, "b": {"text": list("yzx"), "label": list("456")}}
+    for name, table in tables.items():
+        basinscope.import_vectors(np.eye(3), tmp_path / name, prompts=pd.DataFrame(table))
+    result = basinscope.merge([tmp_path / "a", tmp_path / "b"], tmp_path / "out")
+    prompts = basinscope.open(tmp_path / "out").prompts
+    assert prompts["Label"].tolist() == list("123456") and "label" not in prompts
+    assert result.rows["duplicates"].tolist() == [0, 2]
+    assert any("2 prompt(s) are duplicates" in note for note in result.summary["notes"])
+
+
+def test_source_column_refers_to_its_own_store_after_ids_are_prefixed(tmp_path, llama):
+    for name in "abc":
+        table = pd.DataFrame({"text": [f"{name} x", f"{name} y"], "source": ["", "0"]})
+        basinscope.capture_prompts(table, llama, tmp_path / name, layer=1)
+    basinscope.merge([tmp_path / "a", tmp_path / "b"], tmp_path / "ab")
+    basinscope.merge([tmp_path / "a", tmp_path / "c"], tmp_path / "ac")
+    basinscope.merge([tmp_path / "ab", tmp_path / "ac"], tmp_path / "out")
+    options = {"model": llama, "layer": 1, "position": "last"}
+    actual = basinscope.inject_patch(tmp_path / "out", source_column="source", **options)
+    pairs = [(f"{prefix}/0", f"{prefix}/1") for prefix in ("ab/a", "ab/b", "ac/a", "ac/c")]
+    assert actual.rows.equals(basinscope.inject_patch(tmp_path / "out", pairs, **options).rows)
+    assert basinscope.open(tmp_path / "out").prompts["source"].tolist() == ["", "0"] * 4
+
+
+@pytest.mark.parametrize(
+    ("clock", "second_time", "is_accepted"),
+    [
+        ("{{ strftime_now('%d %b %Y') }}", "2026-03-11T18:00", True),
+        ("{{ strftime_now('%d %b %Y') | upper }}", "2026-03-12T12:00", False),
+        ("{{ strftime_now('%H:%M') }}", "2026-03-11T18:00", False),
+        ("{% set form = '%H' %}{{ strftime_now(form) }}", "2026-03-11T18:00", False),
+        ("{% if false %}{{ strftime_now('%d %b %Y') }}{% endif %}", "2026-03-12T12:00", True),
+    ],
+)
+def test_chat_times_must_agree_as_the_template_shows_them(tmp_path, llama, clock, second_time, is_accepted):
+    options = {"chat": True, "chat_options": {"chat_template": clock + "{{ messages[0].content }}"}, "layer": 1}
+    for name, time in {"a": "2026-03-11T12:00", "b": second_time}.items():
+        with mock.patch("basinscope.capture.planning.datetime") as clock_class:
+            clock_class.now.return_value = datetime.fromisoformat(time)
+            basinscope.capture_prompts(pd.DataFrame({"text": [name]}), llama, tmp_path / name, **options)
+    with nullcontext() if is_accepted else pytest.raises(InputError, match="differ in chat_time"):
+        basinscope.merge([tmp_path / "a", tmp_path / "b"], tmp_path / "out")
+    assert (tmp_path / "out").exists() == is_accepted

@@ -14,6 +14,7 @@ from basinscope.injection.session import InjectionSession
 from basinscope.injection.steering.answers import needs_leading_space
 from basinscope.prompts.columns import flag_missing
 from basinscope.prompts.selection import find_column, find_rows_by_id, select_rows
+from basinscope.store.reader import StoreReader
 
 
 @dataclass
@@ -97,13 +98,24 @@ class AnswerOptions:
         return f" {answer}" if needs_leading_space(preceding_text, answer) else answer
 
 
-def list_column_pairs(prompts: pd.DataFrame, source_column: str, where: list[str]) -> list[list[str]]:
+def list_column_pairs(store: StoreReader, source_column: str, where: list[str]) -> list[list[str]]:
     """Each prompt that matches `where` and has an id in `source_column` is the target of a pair."""
+    prompts = store.prompts
     targets = prompts.iloc[select_rows(prompts, where)]
     column = find_column(prompts.columns, source_column)
     if not (id_pairs := targets.loc[~flag_missing(targets[column]), [column, "id"]].to_numpy().tolist()):
         raise InputError(f"No selected prompt has an id in column {column!r}. Change --source-column or --where.")
-    return id_pairs
+    if "merged_from" not in store.provenance:
+        return id_pairs
+    ids = set(prompts["id"])
+    return [[_resolve_merged_id(source_id, target_id, ids), target_id] for source_id, target_id in id_pairs]
+
+
+def _resolve_merged_id(source_id: str, target_id: str, ids: set[str]) -> str:
+    """Each `merge` may prefix the ids with `STORE/`, but not the cells that hold them. The target has that prefix."""
+    parts = target_id.split("/")
+    candidates = ("/".join([*parts[:count], source_id]) for count in range(len(parts)))
+    return next((candidate for candidate in candidates if candidate in ids), source_id)
 
 
 def build_pairs(

@@ -106,9 +106,7 @@ def inject_patch(
     blocks = range(session.store.block_count)
     available: list[Layer] = [EMBED, *blocks] if site == "resid" else list(blocks)
     layers = parse_layers(layer, available, f"the model's {site}", all_includes_embed=False)
-    id_pairs = (
-        given_pairs if source_column is None else list_column_pairs(session.store.prompts, source_column, conditions)
-    )
+    id_pairs = given_pairs if source_column is None else list_column_pairs(session.store, source_column, conditions)
     patch_pairs = build_pairs(session, id_pairs, answers)
 
     @cache

@@ -17,6 +17,7 @@ from basinscope.core.layers import format_layers
 from basinscope.core.outputs import check_output_paths
 from basinscope.core.progress import track_progress
 from basinscope.core.result import Result
+from basinscope.store.chat_time import have_same_chat_time
 from basinscope.store.opening import StoreLike, open_store
 from basinscope.store.reader import StoreReader
 from basinscope.store.schema.checksums import compute_checksum
@@ -50,7 +51,8 @@ def merge(
     Returns
     -------
     Result
-        One row per source, with the columns `store`, `prompts` and `first_row`.
+        One row per source, with the columns `store`, `prompts`, `first_row` and `duplicates`, which counts
+        the prompts whose text an earlier source has too. They are kept.
 
     Examples
     --------
@@ -83,10 +85,25 @@ def merge(
             plan.run(
                 ([request], partial(read_window, request.rows, request.array_keys)) for request in plan.list_requests()
             )
+    duplicate_counts = _count_duplicates(sources)
+    if duplicate_count := sum(duplicate_counts):
+        notes.append(
+            f"{duplicate_count:,} prompt(s) are duplicates of prompts in an earlier store. They are kept, so analyses "
+            "count them twice. To drop them, merge copies made with pack --where."
+        )
     summary = {"store": str(out), "prompts": manifest.prompts, "layers": format_layers(manifest.layers), "notes": notes}
-    return Result(
-        "merge", pd.DataFrame({"store": names, "prompts": np.diff(offsets), "first_row": offsets[:-1]}), summary
-    )
+    rows = {"store": names, "prompts": np.diff(offsets), "first_row": offsets[:-1], "duplicates": duplicate_counts}
+    return Result("merge", pd.DataFrame(rows), summary)
+
+
+def _count_duplicates(sources: Sequence[StoreReader]) -> list[int]:
+    """For each source, the prompts whose rendered text, or imported text, is in an earlier source."""
+    counts, earlier_texts = [], set[str]()
+    for source in sources:
+        texts = (source.read_table("tokens/text") if source.manifest.token_count else source.prompts["text"]).tolist()
+        counts.append(sum(text in earlier_texts for text in texts))
+        earlier_texts.update(filter(None, texts))
+    return counts
 
 
 def _name_sources(sources: Sequence[StoreReader]) -> list[str]:
@@ -102,6 +119,12 @@ def _plan_layout(sources: Sequence[StoreReader], names: Sequence[str], notes: li
     keys = [key for key in first.activation_keys if all(key in other.activation_keys for other in manifests)]
     for source in sources:
         _check_compatible(sources[0], source, keys)
+    if not have_same_chat_time(sources):
+        times = format_choices(other.chat_time or "unknown" for other in manifests)
+        raise InputError(
+            f"The chat template writes the date into the prompts, and the stores differ in chat_time ({times}). Add "
+            "the other prompts to one store with capture --append, which keeps its date."
+        )
     generated = _find_shared_generation(sources)
     keys = [key for key in keys if generated or key.tokens != "generated"]
     if not keys:
@@ -134,7 +157,7 @@ def _plan_layout(sources: Sequence[StoreReader], names: Sequence[str], notes: li
         options=options,
         generated=generated,
         mean_excludes=first.mean_excludes,
-        chat_time=first.chat_time,
+        chat_time=next(filter(None, (other.chat_time for other in manifests)), None),
     )
 
 
@@ -205,8 +228,20 @@ def _describe_source(name: str, source: StoreReader) -> dict[str, Any]:
     }
 
 
+def _unify_column_names(tables: Sequence[pd.DataFrame]) -> list[pd.DataFrame]:
+    """Names match ignoring case, as in `find_column`, and take their first spelling unless a table has both."""
+    spellings: dict[str, str] = {}
+    renamed_tables = []
+    for table in tables:
+        keys = table.columns.str.casefold()
+        unambiguous_names = table.columns[~keys.duplicated(keep=False)]
+        names = {name: spellings.setdefault(name.casefold(), name) for name in unambiguous_names}
+        renamed_tables.append(table.rename(columns=names))
+    return renamed_tables
+
+
 def _concatenate_prompts(sources: Sequence[StoreReader], names: Sequence[str], notes: list[str]) -> pd.DataFrame:
-    tables = [source.prompts.drop(columns=_list_analysis_columns(source)) for source in sources]
+    tables = _unify_column_names([source.prompts.drop(columns=_list_analysis_columns(source)) for source in sources])
     if pd.concat([table["id"] for table in tables]).duplicated().any():
         tables = [table.assign(id=f"{name}/" + table["id"]) for table, name in zip(tables, names, strict=True)]
         notes.append(f"The stores share ids, so each id starts with its store's name, as in {tables[0]['id'][0]!r}.")
