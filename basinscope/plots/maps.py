@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import fields
+from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from basinscope.analysis.data.dataset import Dataset
 from basinscope.analysis.data.pipeline import load_dataset
 from basinscope.analysis.data.selection import ALL_POINTS, Selection
 from basinscope.core.result import Result
-from basinscope.core.text import escape_control_characters
+from basinscope.core.text import shorten_labels
 from basinscope.plots.style import (
     COLORS,
     GRAY,
@@ -52,14 +53,14 @@ def scatter_groups(
 
     A size exceeds the number of points with its label if `points` is a sample.
     """
-    entries = []
+    entries, names = [], shorten_labels(names, 32)
     if (is_noise := labels == NOISE).any():
         _scatter_points(axes, points[is_noise], len(points), color=GRAY)
         entries.append((f"{noise_name} ({is_noise.sum():,})", {"color": GRAY, "marker": "o"}))
     order = sorted(range(len(names)), key=lambda label: -sizes[label])
     for rank, label in enumerate(order):
         _scatter_points(axes, points[labels == label], len(points), **get_group_style(rank))
-        entries.append((f"{escape_control_characters(names[label], 32)} ({sizes[label]:,})", get_group_style(rank)))
+        entries.append((f"{names[label]} ({sizes[label]:,})", get_group_style(rank)))
     add_legend_below(axes, entries)
     return order
 
@@ -69,14 +70,16 @@ def _scatter_points(axes: Axes, points: np.ndarray, total_count: int, **style: A
     axes.scatter(points[:, 0], points[:, 1], s=size, alpha=0.8, linewidths=0, rasterized=total_count > 5_000, **style)
 
 
-def _scatter_basins(axes: Axes, points: np.ndarray, labels: np.ndarray, basins: list[dict[str, Any]]) -> list[int]:
+def _scatter_basins(
+    axes: Axes, points: np.ndarray, labels: np.ndarray, basins: list[dict[str, Any]], noise_name: str = "noise"
+) -> list[int]:
     """Like `scatter_groups`, but append to each basin's name the group that holds its majority, if any."""
     names = []
     for basin in basins:
         counts = basin.get("groups") or {}
         majority = next((name for name, count in counts.items() if count > basin["size"] / 2), None)
         names.append(basin["basin"] if majority in (None, basin["basin"]) else f"{basin['basin']}: {majority}")
-    return scatter_groups(axes, points, labels, names, [basin["size"] for basin in basins])
+    return scatter_groups(axes, points, labels, names, [basin["size"] for basin in basins], noise_name)
 
 
 def _prepare_map(panel: SubFigure, axes: Axes, result: Result, title: str) -> tuple[Dataset, np.ndarray]:
@@ -138,7 +141,8 @@ def draw_centroids(panel: SubFigure, result: Result) -> None:
     title = f"Centroids by {result.summary.get('by', 'basin')} at layer {result.summary['layer']}"
     dataset, points = _prepare_map(panel, left, result, title)
     labels, groups = result.arrays["labels"][dataset.point_indices], result.rows.to_dict("records")
-    order = _scatter_basins(left, points, labels, groups)[:_MAX_CENTROIDS]
+    noise_name = "no label" if "by" in result.summary else "noise"
+    order = _scatter_basins(left, points, labels, groups, noise_name)[:_MAX_CENTROIDS]
     for rank, label in enumerate(order):
         color, centroid = get_group_style(rank)["color"], pd.DataFrame(points[labels == label]).mean()
         left.scatter(*centroid, marker="X", s=150, color=color, edgecolors="black", linewidths=1)
@@ -170,7 +174,8 @@ def draw_detours(panel: SubFigure, result: Result) -> None:
         noun = "group" if result.parameters.get("by") else "basin"
         entries += [(f"across {noun}s", get_group_style(0)), (f"within a {noun}", get_group_style(1))]
     add_legend_below(left, entries)
-    labels = [" to ".join(escape_control_characters(pair[end], 18) for end in "ab") for pair in pairs]
+    ends = shorten_labels((pair[end] for pair in pairs for end in "ab"), 18)
+    labels = map(" to ".join, batched(ends, 2, strict=True))
     set_tick_labels(right.yaxis, labels, fontsize=8)
     title = f"Detour, first {len(pairs)} pairs" if len(result.rows) > len(pairs) else "Detour"
     right.set(title=title, xlabel="shortest path ÷ straight line", ylim=(len(pairs) - 0.4, -0.6))

@@ -8,7 +8,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import SubFigure
 from matplotlib.lines import Line2D
 
-from basinscope.core.text import escape_control_characters
+from basinscope.core.text import shorten_labels
 
 # The Okabe-Ito colorblind-safe palette. Groups beyond it repeat the colors with the next marker.
 COLORS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
@@ -45,10 +45,10 @@ def set_panel_height(panel: SubFigure, inches: float) -> None:
 
 
 def set_tick_labels(
-    axis: Axis, labels: Iterable[object], max_length: int | None = None, max_count: int = 1_000, **text_style: Any
+    axis: Axis, labels: Iterable[object], max_length: int = 200, max_count: int = 1_000, **text_style: Any
 ) -> None:
     """Label the positions 0, 1, 2..., or at most `max_count` evenly spaced ones, with escaped and truncated text."""
-    texts = [escape_control_characters(label, max_length) for label in labels]
+    texts = shorten_labels(labels, max_length)
     selection = slice_evenly(len(texts), max_count)
     axis.set_ticks(range(len(texts))[selection], texts[selection], **text_style)
 
@@ -58,7 +58,7 @@ def add_legend_below(axes: Axes, entries: Sequence[tuple[str, dict[str, Any]]]) 
     if len(entries) > _MAX_LEGEND_ENTRIES:
         entries = [*entries[:_MAX_LEGEND_ENTRIES], (f"and {len(entries) - _MAX_LEGEND_ENTRIES:,} more", {})]
     handles = [Line2D([], [], **{"linestyle": "", **style}) for _, style in entries]
-    labels = [escape_control_characters(label, 44) for label, _ in entries]
+    labels = shorten_labels((label for label, _ in entries), 44)
     axes.legend(handles, labels, loc="upper center", bbox_to_anchor=(0.5, -0.13), ncols=2, fontsize=8)
 
 

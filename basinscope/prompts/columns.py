@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 
 from basinscope.core.errors import InputError, format_choices
+from basinscope.core.text import NUMBER_PATTERN
 
 EXCLUDED_LABEL = "-1"
 """What an analysis writes for noise, outliers and the prompts that it did not select."""
 
 _ANALYSIS_COLUMNS = "analysis_columns"
-_NUMBER = r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|inf|infinity)"
 _MISSING_NUMBERS = ("na", "n/a", "nan", "none", "null")
 
 
@@ -44,7 +44,7 @@ def read_numbers(values: pd.Series) -> np.ndarray:
     """`values` as float64, with NaN for missing cells and for markers such as `NA`. Infinities are kept."""
     texts = values.str.strip().str.lower()
     is_present = ~(flag_missing(values) | texts.isin(_MISSING_NUMBERS).to_numpy())
-    if len(invalid := values[is_present & ~texts.str.fullmatch(_NUMBER).to_numpy(bool)]):
+    if len(invalid := values[is_present & ~texts.str.fullmatch(NUMBER_PATTERN).to_numpy(bool)]):
         raise NonNumericColumnError(
             f"Column {values.name!r} must hold numbers, and {len(invalid):,} cell(s) do not: "
             f"{format_choices(invalid.unique(), 3)}. Correct or blank them, or choose another column."

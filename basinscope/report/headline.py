@@ -18,6 +18,7 @@ from basinscope.store.schema.manifest import ActivationKey
 MIN_PROMPTS = 10
 _MAX_CARDS = 12
 _MAX_VOID_GROUPS = 200
+_SELECTION_PARAMETERS = ("layer", "tokens", "site", "space", "sae", "where", "seed", "max_points", "keep_outliers")
 _SIGNIFICANCE_LEVEL = 0.05
 
 
@@ -57,20 +58,20 @@ def build_headline(store: StoreReader, key: ActivationKey, seed: int, by: str | 
         sentences.append(f"Outliers excluded from the fit: {outlier_count:,}.")
     if summary["basins"] == 0:
         return Headline(title, sentences)
-    analyze_detours(store, **options)
     if summary["basins"] > 1:
         sentences += _describe_valley_test(summary.get("p_valley"))
         sentences += _describe_voids(store, summary["basins"], "basins", options)
         sentences += _describe_controls(summary.get("resampled_ari"), summary["explained_by_form"], "basins")
     elif summary["eps_chosen"] or summary["method"] == "hdbscan":
         sentences.append("No valley in density was found, so they are one cluster.")
+    sentences += _describe_detours(store, "basins", options)
     if summary.get("approximate"):
         sentences.append(f"These results are approximate: they were fitted on a sample of {summary['sample']:,}.")
     return Headline(title, sentences, *_build_cards(analyze_centroids(store, **options).rows, "basin"))
 
 
-def build_cluster_headline(clusters: Result) -> Headline:
-    """Describe a result of `analyze_clusters`."""
+def build_cluster_headline(clusters: Result, column: str) -> Headline:
+    """Describe the result of `analyze_clusters` that wrote `column`."""
     summary, groups = clusters.summary, pd.DataFrame(clusters.summary["each_cluster"])
     sentences = [
         f"{groups['size'].sum():,} prompts were clustered without labels, by their {summary['tokens']} vectors."
@@ -83,8 +84,10 @@ def build_cluster_headline(clusters: Result) -> Headline:
         if len(groups) > 1:
             sentences += _describe_controls(summary["resampled_ari"], summary["explained_by_form"], "clusters")
     if (ari := summary.get("ari_with_groups")) is not None:
-        column = escape_control_characters(summary.get("by") or "group", 60)
-        sentences.append(f"Their agreement with the column {column} is {ari:.2f} (ARI).")
+        compared = escape_control_characters(summary.get("by") or "group", 60)
+        sentences.append(f"Their agreement with the column {compared} is {ari:.2f} (ARI).")
+    options = {name: clusters.parameters[name] for name in _SELECTION_PARAMETERS if name in clusters.parameters}
+    sentences += _describe_detours(clusters.source, "clusters", {**options, "by": column})
     cards = _build_cards(groups.rename(columns={"cluster": "basin"}), "cluster")
     return Headline(f"{format_count(len(groups), 'cluster')} at layer {summary['layer']}", sentences, *cards)
 
@@ -97,8 +100,8 @@ def _build_column_headline(store: StoreReader, by: str, unit: str, options: dict
     if pd.notna(silhouette):
         sentences.append(f"The groups' silhouette is {silhouette:.2f}.")
     if len(rows) > 1:
-        analyze_detours(store, **options)
         sentences += _describe_voids(store, len(rows), "groups", options)
+        sentences += _describe_detours(store, "groups", options)
     title = f"{format_count(len(rows), 'group')} by {column} at layer {options['layer']}"
     return Headline(title, sentences, *_build_cards(rows, "group"))
 
@@ -129,6 +132,15 @@ def _describe_voids(store: StoreReader, group_count: int, noun: str, options: di
         return []
     summary = analyze_voids(store, **options).summary
     return [f"There is a void between {summary['voids']:,} of the {format_count(summary['pairs'], 'pair')} of {noun}."]
+
+
+def _describe_detours(store: StoreReader, noun: str, options: dict[str, Any]) -> list[str]:
+    ratios = analyze_detours(store, **options).rows.query("kind == 'across'")["ratio"]
+    if ratios.isna().all():
+        return [f"No route through nearest neighbors joins two of the largest {noun}."] if len(ratios) else []
+    return [
+        f"Routes between the largest {noun} are a median {ratios.median():.1f} times the straight line: see Detour."
+    ]
 
 
 def _describe_controls(resampled_ari: float | None, form_score: float | None, noun: str) -> list[str]:

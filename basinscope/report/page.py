@@ -113,7 +113,7 @@ def write_report(
         analyze_layers(
             store, layer=scanned_layers, tokens=main_key.tokens, site=main_key.site, seed=seed, progress=progress
         )
-    headline = build_cluster_headline(clusters[by]) if by in clusters else build_headline(store, main_key, seed, by)
+    headline = build_cluster_headline(clusters[by], by) if by in clusters else build_headline(store, main_key, seed, by)
     results = [*list_shown_results(store, selection.omitted, Omissions()), *also]
     data = build_explorer_data(
         store,
@@ -189,7 +189,7 @@ def _list_notes(store: StoreReader, data: dict[str, Any]) -> list[str]:
     if counts := [
         f"{item['outlierCount']:,} at layer {item['name']}" for item in data["layers"] if item["outlierCount"]
     ]:
-        notes.append(f"The map omits outliers: {', '.join(counts)}. analyze basins lists them.")
+        notes.append(f"The map omits outliers: {', '.join(counts)}. Color by basin to list them.")
     if len(data["ids"]) < len(store):
         notes.append(f"The explorer has an even sample of {len(data['ids']):,} of the {len(store):,} prompts.")
     if not store.finished:

@@ -20,9 +20,9 @@ from basinscope.core.result import Result, to_jsonable
 from basinscope.core.text import escape_control_characters
 from basinscope.plots.figures import draw_figure
 from basinscope.report.definitions import Definitions
-from basinscope.report.formatting import format_text
+from basinscope.report.formatting import format_lines, format_text
 from basinscope.report.saved_results import Omissions
-from basinscope.report.titles import format_entry_title
+from basinscope.report.titles import disambiguate_titles, format_entry_title
 from basinscope.store.directions import find_direction
 from basinscope.store.operations.tensor_files import TENSOR_SUFFIXES
 from basinscope.store.reader import StoreReader
@@ -30,8 +30,13 @@ from basinscope.store.schema.checksums import compute_checksum
 
 _MAX_FIGURES = 8
 _MAX_ROWS = 100
+_MAX_EFFECT_ROWS = 1_024
+"""The limit for a summary's table or a grid of effects: every head of 32 layers of 32."""
 _MAX_SLIDERS = 12
 _OMITTED_COLUMNS = ["distances", "token_ids"]
+_EFFECT_COLUMNS = ("pooled_recovery", "recovery", "change")
+_GRID_METHODS = ("patching", "heads")
+_OMITTED_SUMMARY_KEYS = ("notes", "largest_effects")
 _VERDICT_COLUMNS = ["verdict", "claim", "quantity", "measured", "published", "control", "rule"]
 
 
@@ -40,22 +45,24 @@ class ReportTable:
     columns: list[str]
     rows: list[list[str]]
     total_row_count: int
+    name: str
 
     @classmethod
-    def from_frame(cls, frame: pd.DataFrame) -> ReportTable:
+    def from_frame(cls, frame: pd.DataFrame, name: str = "", max_rows: int = _MAX_ROWS) -> ReportTable:
         frame = frame.drop(columns=_OMITTED_COLUMNS, errors="ignore").dropna(axis=1, how="all")
-        records = to_jsonable(frame.head(_MAX_ROWS).to_dict("records"))
+        records = to_jsonable(frame.head(max_rows).to_dict("records"))
         rows = [[format_text(value, 300) for value in record.values()] for record in records]
-        return cls(list(map(escape_control_characters, frame.columns)), rows, len(frame))
+        return cls(list(map(escape_control_characters, frame.columns)), rows, len(frame), format_text(name, 100))
 
 
 @dataclass
 class SectionEntry:
     title: str
     command: str | None
-    table: ReportTable
+    tables: list[ReportTable]
+    """The tables of the result's summary, and then its rows."""
     summary: dict[str, str]
-    """The scalar values of the result's summary."""
+    """The other values of the result's summary."""
     notes: list[str]
     figure: str | None = None
     """A base64-encoded PNG."""
@@ -83,12 +90,14 @@ def build_sections(
     for method in list_reported_methods():
         groups = _group_layer_scans(results_by_method.pop(method.name, []))
         entries: list[SectionEntry] = []
+        shown_results = []
         for parts in sorted(
             groups, key=lambda parts: (is_byproduct(parts[0]), _get_entry_order(parts[0], definitions))
         ):
             try:
                 result = _merge_layer_scans(parts)
                 entries.append(entry := _build_entry(result, definitions))
+                shown_results.append(result)
                 if is_byproduct(result):
                     entry.notes = [f"Fitted to color the map: {format_text(describe_clustering(result.summary), 100)}."]
                 else:
@@ -96,7 +105,8 @@ def build_sections(
             except AttributeError, IndexError, KeyError, TypeError, ValueError:  # an archive can hold any document
                 omissions.add(method.name, "could not be read")
         if entries:
-            sections.append(Section(method, entries))
+            titles = disambiguate_titles([entry.title for entry in entries], shown_results)
+            sections.append(Section(method, [replace(e, title=t) for e, t in zip(entries, titles, strict=True)]))
     for result in chain.from_iterable(results_by_method.values()):
         omissions.add(result.method, "this release has no section for the method")
     return sections
@@ -130,15 +140,29 @@ def _merge_layer_scans(parts: list[Result]) -> Result:
     return replace(parts[0], rows=rows, summary={}, parameters={**parts[0].parameters, "layer": rows["layer"].tolist()})
 
 
+def _build_row_table(result: Result) -> ReportTable:
+    """A grid of effects is sorted by their magnitude, as are any other effects of which only some fit."""
+    rows, is_grid = result.rows, result.method in _GRID_METHODS
+    column = next((name for name in _EFFECT_COLUMNS if name in rows), None)
+    if column is None or not (is_grid or len(rows) > _MAX_ROWS):
+        return ReportTable.from_frame(rows, "rows")
+    rows = rows.sort_values(column, key=lambda values: values.astype(float).abs(), ascending=False, kind="stable")
+    return ReportTable.from_frame(rows, f"rows, largest |{column}| first", _MAX_EFFECT_ROWS if is_grid else _MAX_ROWS)
+
+
 def _build_entry(result: Result, definitions: Definitions) -> SectionEntry:
-    summary = {
-        escape_control_characters(key): format_text(value, 100)
-        for key, value in result.summary.items()
-        if isinstance(value, str | int | float)
-    }
+    summary, tables = {}, []
+    for key, value in result.summary.items():
+        if key in _OMITTED_SUMMARY_KEYS or value in (None, [], {}):
+            continue
+        if isinstance(value, list) and isinstance(value[0], dict):
+            tables.append(ReportTable.from_frame(pd.DataFrame(value), key, _MAX_EFFECT_ROWS))
+        else:
+            summary[escape_control_characters(key)] = format_text(value, 100)
+    tables.append(_build_row_table(result))
     notes = list(map(escape_control_characters, result.summary.get("notes", ())))
     title = format_entry_title(result, definitions.get_name(result))
-    entry = SectionEntry(title, definitions.format_command(result), ReportTable.from_frame(result.rows), summary, notes)
+    entry = SectionEntry(title, definitions.format_command(result), tables, summary, notes)
     for name, fingerprint in result.parameters.get("fingerprints", {}).items():
         if change := _describe_direction_change(result.source, name, fingerprint):
             entry.command = None
@@ -178,7 +202,7 @@ def _describe_direction_change(store: StoreReader, name: str, fingerprint: str) 
 def _build_sliders(result: Result) -> list[dict[str, Any]]:
     step_count = int(result.parameters["steps"])
     return [
-        {end: escape_control_characters(pair[f"{end}_text"] or pair[end], 300) for end in "ab"}
+        {end: format_lines(pair[f"{end}_text"] or pair[end], 300) for end in "ab"}
         | {
             "kind": {"across": "Across groups", "within": "Within a group"}.get(pair.get("kind"), ""),
             "flips": list(map(float, pair["flips"])),

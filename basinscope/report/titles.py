@@ -1,9 +1,12 @@
 """The title of a result's entry: what it measured, from its parameters."""
 
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from basinscope.core.layers import format_layers
 from basinscope.core.result import Result
+from basinscope.core.text import shorten_labels
 from basinscope.report.formatting import format_count, format_text
 
 _PHRASES = {
@@ -27,6 +30,8 @@ _PHRASES = {
     "test_by": "tested on each {}",
     "layer": "at {}",
     "site": "site {}",
+    "position": "position {}",
+    "source_column": "sources from column {}",
     "tokens": "tokens {}",
     "space": "{} space",
     "sae": "SAE {}",
@@ -36,7 +41,7 @@ _PHRASES = {
     "method": "{}",
     "eps": "eps {}",
 }
-_DEFAULTS = {"site": "resid", "tokens": "last", "space": "raw", "path": "linear", "method": "dbscan"}
+_DEFAULTS = {"site": "resid", "tokens": "last", "space": "raw", "path": "linear", "method": "dbscan", "position": "all"}
 _QUOTED_PARAMETERS = ("target", "against")
 _CONTINUATIONS = ("away", "target", "target_column", "against", "against_column", "below", "above", "fraction")
 """These follow the previous phrase without a comma."""
@@ -52,7 +57,26 @@ def format_entry_title(result: Result, saved_name: str | None) -> str:
     if isinstance(prompts := result.parameters.get("prompts"), list) and prompts:
         subject = f"“{format_text(prompts[0], 50)}”" if len(prompts) == 1 else format_count(len(prompts), "prompt")
         title += f"{', ' if title else ''}on {subject}"
+    if (pairs := result.parameters.get("pairs")) and not result.parameters.get("kinds"):
+        subject = " to ".join(shorten_labels(pairs[0], 30)) if len(pairs) == 1 else format_count(len(pairs), "pair")
+        title += f"{', ' if title else ''}{'from' if len(pairs) == 1 else 'on'} {subject}"
     return title[:1].upper() + title[1:] + (f", saved as {format_text(saved_name, 60)}" if saved_name else "")
+
+
+def disambiguate_titles(titles: Sequence[str], results: Sequence[Result]) -> list[str]:
+    """Extend each title that several results share with the parameters that differ, or failing that a number."""
+    extended, counts = [], Counter[str]()
+    for title, result in zip(titles, results, strict=True):
+        others = [other.parameters for shared, other in zip(titles, results, strict=True) if shared == title]
+        differences = [
+            f"{format_text(name.replace('_', ' '), 40)} {format_text(value, 40)}"
+            for name, value in result.parameters.items()
+            if not isinstance(value, dict | None) and any(other.get(name) != value for other in others)
+        ]
+        text = ", ".join(filter(None, [title, *differences]))
+        counts[text] += 1
+        extended.append(text if counts[text] == 1 else f"{text} ({counts[text]})")
+    return extended
 
 
 def _format_parameter(name: str, value: Any) -> str:

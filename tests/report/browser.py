@@ -4,6 +4,7 @@ import csv
 import os
 import shutil
 
+import numpy as np
 import pytest
 from selenium import webdriver
 from selenium.webdriver import ActionChains
@@ -177,13 +178,25 @@ class ReportPage:
         actions.perform()
         actions.reset_actions()
 
-    def download_file(self, selector, file_name):
+    def drag_box(self, pixels, margin=4, *, shift=False):
+        """Select with the box tool around `pixels`."""
+        self.driver.execute_script("document.querySelector('.modebar [data-val=select]').click()")
+        corners = np.min(pixels, axis=0) - margin, np.max(pixels, axis=0) + margin
+        self.drag_through(np.round(corners).astype(int).tolist(), shift=shift)
+
+    def get_box(self, selector):
+        return self.evaluate("document.querySelector(args[0]).getBoundingClientRect().toJSON()", selector)
+
+    def download_bytes(self, selector, file_name):
         (path := self._download_directory / file_name).unlink(missing_ok=True)
         self.click(selector)
         self.wait_until(lambda: list(self._download_directory.iterdir()) == [path] and path.stat().st_size)
-        content = path.read_bytes().decode("utf-8-sig")
+        content = path.read_bytes()
         path.unlink()
         return content
+
+    def download_file(self, selector, file_name):
+        return self.download_bytes(selector, file_name).decode("utf-8-sig")
 
     def download_rows(self):
         content = self.download_file("#download", "prompts.csv")

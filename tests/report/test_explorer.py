@@ -114,16 +114,8 @@ def test_selection_fills_table_with_enclosed_points(topics_page, tool):
 
 
 def test_shift_extends_selection_and_zoom_survives_filters(topics_page):
-    def enclose_topic(label):
-        pixels = np.array(topics_page.get_pixels(list(range(40 * label, 40 * label + 40))))
-        return [
-            (pixels.min(axis=0) - 4).round().astype(int).tolist(),
-            (pixels.max(axis=0) + 4).round().astype(int).tolist(),
-        ]
-
-    topics_page.click(".modebar [data-val=select]")
     for label, shift, expected in (0, False, 40), (1, True, 80), (2, False, 40):
-        topics_page.drag_through(enclose_topic(label), shift=shift)
+        topics_page.drag_box(topics_page.get_pixels(list(range(40 * label, 40 * label + 40))), shift=shift)
         topics_page.wait_for_text("#matches", f"{expected} of 120 prompts")
     full_range = topics_page.evaluate("map.layout.xaxis.range")
     topics_page.click(".modebar [data-val=in]")

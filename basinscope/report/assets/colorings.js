@@ -1,5 +1,6 @@
-// A coloring divides the points into groups: the basins, the values of a column, or the quantiles of a number.
-import { allPoints, data, pointCount } from "#data";
+// A coloring divides the points into groups: the basins, the values of a column, or the ranges of a number.
+import { allPoints, data, isOutlier, pointCount } from "#data";
+import { findPrecision, findRanges, formatScalar } from "#scale";
 
 const MARKERS = [
   ["circle", "●"],
@@ -13,9 +14,8 @@ const MARKERS = [
 const MAX_STYLE_COUNT = 100;
 const MAX_POINTS_WITH_SYMBOLS = 10_000; // smaller markers differ only by color
 const GOLDEN_ANGLE = 137.508;
-const MAX_QUANTILE_SAMPLE = 10_000;
 const TITLE_KEYWORD_COUNT = 3;
-const UNLABELED = -1;
+const [UNLABELED, OUTLIER] = [-1, -2];
 
 function createStyle(lightColor, darkColor, markerIndex = 0) {
   const [symbol, glyph] = MARKERS[markerIndex];
@@ -23,6 +23,7 @@ function createStyle(lightColor, darkColor, markerIndex = 0) {
 }
 
 const GRAY_STYLE = createStyle("#9a9a9a", "#80848c");
+const OUTLIER_STYLE = { ...GRAY_STYLE, glyph: "○" };
 const CATEGORY_STYLES = Array.from({ length: MAX_STYLE_COUNT }, (_, rank) => {
   const markerIndex = Math.floor(rank / data.colors.length);
   if (markerIndex >= (pointCount > MAX_POINTS_WITH_SYMBOLS ? 1 : MARKERS.length)) {
@@ -35,17 +36,19 @@ const CATEGORY_STYLES = Array.from({ length: MAX_STYLE_COUNT }, (_, rank) => {
 });
 const SCALE_STYLES = data.scales.light.map((color, step) => createStyle(color, data.scales.dark[step]));
 
-// Returns { labels, groups, getGroup }. `groups` is in the legend's order, and omits those without points.
-function collectGroups(labels, definitions, unlabeledTitle) {
+// Returns { groups, getGroup }. `groups` is in the legend's order, and omits those without points.
+// With `layer`, its outliers are a group of their own unless they have a label.
+function collectGroups(labels, definitions, unlabeledTitle, layer = null) {
   const unlabeled = { label: UNLABELED, title: unlabeledTitle, style: GRAY_STYLE, count: 0 };
+  const outliers = { label: OUTLIER, title: "outliers (not on the map)", style: OUTLIER_STYLE, count: 0 };
   const groups = definitions.map((definition, label) => ({ ...definition, label, count: 0 }));
-  const getGroup = (point) => groups[labels[point]] ?? unlabeled;
+  const getGroup = (point) => groups[labels[point]] ?? (layer && isOutlier(layer, point) ? outliers : unlabeled);
   for (const point of allPoints) getGroup(point).count++;
-  return { labels, getGroup, groups: [...groups, unlabeled].filter(({ count }) => count) };
+  return { getGroup, groups: [...groups, unlabeled, outliers].filter(({ count }) => count) };
 }
 
 // Groups get their styles by decreasing size, as in the figures.
-function groupByCategory(labels, values, { keywords, lens }, titlePrefix, unlabeledTitle) {
+function groupByCategory(labels, values, { keywords, lens }, titlePrefix, unlabeledTitle, layer = null) {
   const [keywordsByValue, tokensByValue] = [new Map(keywords), new Map(lens?.tokens)];
   const definitions = values.map((value) => {
     const words = keywordsByValue.get(value) ?? [];
@@ -53,7 +56,7 @@ function groupByCategory(labels, values, { keywords, lens }, titlePrefix, unlabe
     const name = `${titlePrefix}${value}`;
     return { value, name, title: shortTitle ?? name, keywords: words, lensTokens: tokensByValue.get(value) };
   });
-  const grouping = collectGroups(labels, definitions, unlabeledTitle);
+  const grouping = collectGroups(labels, definitions, unlabeledTitle, layer);
   const getSortKey = (group) => (titlePrefix ? Number(group.value) : group.label);
   grouping.groups.sort((a, b) => (a.label < 0) - (b.label < 0) || b.count - a.count || getSortKey(a) - getSortKey(b));
   grouping.groups.forEach((group, rank) => {
@@ -62,42 +65,15 @@ function groupByCategory(labels, values, { keywords, lens }, titlePrefix, unlabe
   return { ...grouping, lensLayer: lens?.layer, isCategorical: true };
 }
 
-export function formatScalar(value) {
-  if (Number.isNaN(value)) return "";
-  return String(Number.isInteger(value) ? value : Number(value.toPrecision(4)));
-}
-
-function findQuantileBounds(values) {
-  const finite = Float64Array.from(values).filter(Number.isFinite);
-  const distinct = new Set(finite);
-  if (distinct.size <= SCALE_STYLES.length) return [...distinct].sort((a, b) => a - b);
-  const stride = Math.ceil(finite.length / MAX_QUANTILE_SAMPLE);
-  const sample = finite.filter((_, index) => index % stride === 0).sort();
-  return [...new Set(SCALE_STYLES.map((_, step) => sample[Math.floor((step * sample.length) / SCALE_STYLES.length)]))];
-}
-
-function groupByQuantile(values) {
-  const bounds = findQuantileBounds(values);
-  const ranges = bounds.map(() => ({ min: Infinity, max: -Infinity }));
-  const labels = Int8Array.from(values, (value) => {
-    if (!Number.isFinite(value)) return UNLABELED;
-    const label = Math.max(
-      0,
-      bounds.findLastIndex((bound) => bound <= value),
-    );
-    ranges[label].min = Math.min(ranges[label].min, value);
-    ranges[label].max = Math.max(ranges[label].max, value);
-    return label;
-  });
+function groupByRange(values, layer = null) {
+  const ranges = findRanges(values);
+  const digits = findPrecision(ranges);
+  const labels = Int8Array.from(values, (value) => ranges.findIndex(({ max }) => value <= max));
   const definitions = ranges.map(({ min, max }, label) => ({
-    title: min === max ? formatScalar(min) : `${formatScalar(min)} to ${formatScalar(max)}`,
+    title: [...new Set([min, max])].map((value) => formatScalar(value, digits)).join(" to "),
     style: SCALE_STYLES[Math.round((label * (SCALE_STYLES.length - 1)) / Math.max(1, ranges.length - 1))],
   }));
-  return collectGroups(labels, definitions, "no value");
-}
-
-export function parseNumber(text) {
-  return text.trim() ? Number(text) : Number.NaN;
+  return { ...collectGroups(labels, definitions, "no value", layer), digits };
 }
 
 // `key` identifies the choice across layers. `getGrouping` computes the groups on first use.
@@ -120,7 +96,7 @@ function listColumnColorings(column) {
   }
   if (column.isNumeric) {
     const title = column.isCategorical ? `${column.name} (number)` : column.name;
-    const computeGrouping = () => groupByQuantile(mapToPoints(column.values.map(parseNumber)));
+    const computeGrouping = () => groupByRange(mapToPoints(column.numbers));
     colorings.push(createColoring(`number:${column.name}`, title, computeGrouping));
   }
   return colorings;
@@ -128,12 +104,12 @@ function listColumnColorings(column) {
 
 function listLayerColorings(layer) {
   const computeBasins = () => {
-    if (!layer.basins) return collectGroups([], [], `${data.unit}s`);
+    if (!layer.basins) return collectGroups([], [], `${data.unit}s`, layer);
     const values = Array.from({ length: layer.basins.count }, (_, label) => String(label));
-    return groupByCategory(layer.basins.labels, values, layer.basins, "basin ", "noise");
+    return groupByCategory(layer.basins.labels, values, layer.basins, "basin ", "noise", layer);
   };
   const scores = layer.scores.map(({ name, values }) =>
-    createColoring(`score:${name}`, `score: ${name}`, () => groupByQuantile(values), layer),
+    createColoring(`score:${name}`, `score: ${name}`, () => groupByRange(values, layer), layer),
   );
   return [createColoring("basin", "basin", computeBasins, layer), ...scores];
 }

@@ -1,12 +1,13 @@
 // The search box, the menus, and the list of active filters.
 import { listColorings } from "#colorings";
-import { data, getPointId, pointCount } from "#data";
-import { createButton, formatCount, formatNumber, getElement, truncateEnd } from "#dom";
+import { data, getPointId, isOutlier, pointCount } from "#data";
+import { createButton, formatCount, formatNumber, getElement, truncateMiddle } from "#dom";
 import { FILTER_KEYS, state, subscribe, updateState, view } from "#state";
 import { focusRow } from "#table";
 
 const SEARCH_DEBOUNCE_MS = 150;
 const MAX_LABEL_LENGTH = 60;
+const MAX_OPTION_LENGTH = 120;
 const SPACE_NAMES = { pca: "PCA", umap: "UMAP", tsne: "t-SNE" };
 const NO_OPTION = [null, "none"];
 
@@ -15,9 +16,7 @@ const searchInput = getElement("search");
 // `options` has pairs of a value for `state[stateKey]` and a label. A menu without a choice is hidden.
 function renderMenu(id, stateKey, options, shownValue = state[stateKey]) {
   const select = getElement(id);
-  select.replaceChildren(
-    ...options.map(([value, label]) => new Option(truncateEnd(label, MAX_LABEL_LENGTH), value ?? "")),
-  );
+  select.replaceChildren(...options.map(([value, label]) => new Option(truncateMiddle(label, MAX_OPTION_LENGTH), value ?? "")));
   select.selectedIndex = Math.max(
     0,
     options.findIndex(([value]) => value === shownValue),
@@ -54,16 +53,22 @@ function renderMenus() {
   ]);
 }
 
+// The first sentence is a node of its own, which the map's image also shows.
 function renderCaption() {
-  const { name, site, tokens, tsneCount, outlierCount, basins } = view.layer;
-  const sentences = [`${SPACE_NAMES[view.space]} of layer ${name}, site ${site}, tokens ${tokens}.`];
-  if (view.space === "tsne" && tsneCount < data.totalCount - outlierCount) {
-    sentences.push(`It was fitted on ${formatCount(tsneCount)}; each of the others is drawn among its nearest.`);
+  const { name, site, tokens, tsneCount, basins } = view.layer;
+  const sentences = [];
+  if (view.space === "tsne") {
+    const placedCount = view.x.filter((x) => !Number.isNaN(x)).length;
+    const absentCount = view.x.filter((x, point) => Number.isNaN(x) && !isOutlier(view.layer, point)).length;
+    if (tsneCount < placedCount)
+      sentences.push(`It was fitted on ${formatCount(tsneCount)}; each of the others is drawn among its nearest.`);
+    if (absentCount) sentences.push(`It omits ${formatCount(absentCount)} that were not clustered. PCA shows them.`);
   }
-  if (basins) sentences.push(`Basins: ${basins.description}.`);
+  if (basins && view.coloring.key === "basin") sentences.push(`Basins: ${basins.description}.`);
   if (view.grouping.lensLayer)
     sentences.push(`The legend has each group's top lens tokens at layer ${view.grouping.lensLayer}.`);
-  getElement("caption").textContent = sentences.join(" ");
+  const subject = `${SPACE_NAMES[view.space]} of layer ${name}, site ${site}, tokens ${tokens}.`;
+  getElement("caption").replaceChildren(subject, ...sentences.map((sentence) => ` ${sentence}`));
 }
 
 function describeGroupFilter({ coloring, labels }) {
@@ -83,11 +88,13 @@ function renderFilters() {
   ].filter(([label]) => label);
   const buttons = filters.map(([label, changes]) =>
     Object.assign(
-      createButton("", () => updateState(changes), truncateEnd(label, MAX_LABEL_LENGTH)),
+      createButton("", () => updateState(changes), truncateMiddle(label, MAX_LABEL_LENGTH)),
       { title: "Remove this filter" },
     ),
   );
+  const hadFocus = getElement("filters").contains(document.activeElement);
   getElement("filters").replaceChildren(...buttons);
+  if (hadFocus) (buttons[0] ?? getElement("matches")).focus();
   getElement("matches").textContent =
     `${view.isFiltered ? `${formatNumber(view.matches.length)} of ` : ""}${formatCount(pointCount)}`;
 }
@@ -117,7 +124,10 @@ export function initializeControls() {
     focusRow(0);
   };
   getElement("show-labels").onchange = (event) => updateState({ showsLabels: event.target.checked });
-  getElement("explore").onkeydown = (event) => {
-    if (event.key === "Escape") clearFilters();
-  };
+  // On the document, since a drag on the map leaves nothing focused.
+  document.addEventListener("keydown", (event) => {
+    if (event.key !== "Escape" || event.isComposing) return;
+    searchInput.value = "";
+    clearFilters();
+  });
 }

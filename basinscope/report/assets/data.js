@@ -11,6 +11,8 @@ const embedded = JSON.parse(document.getElementById("data").textContent);
 export const data = decodeArrays(embedded);
 export const pointCount = data.promptIndices.length;
 export const allPoints = Array.from({ length: pointCount }, (_, point) => point);
+const firstPoints = new Int32Array(data.ids.length);
+for (const point of allPoints.toReversed()) firstPoints[data.promptIndices[point]] = point;
 
 export function splitCoordinates(values) {
   return { x: values.subarray(0, values.length / 2), y: values.subarray(values.length / 2) };
@@ -18,10 +20,11 @@ export function splitCoordinates(values) {
 
 export function getPointId(point) {
   const prompt = data.promptIndices[point];
-  if (data.unit === "prompt") return data.ids[prompt];
-  let first = point;
-  while (data.promptIndices[first - 1] === prompt) first--;
-  return `${data.ids[prompt]}:${point - first}`;
+  return data.unit === "prompt" ? data.ids[prompt] : `${data.ids[prompt]}:${point - firstPoints[prompt]}`;
+}
+
+export function isOutlier(layer, point) {
+  return Number.isNaN(layer.layouts.pca[point]);
 }
 
 export function getPromptText(point) {
@@ -41,6 +44,10 @@ export function splitReadText(point, tokenChoice) {
   const [start, end] = [spans.starts[point], spans.ends[point]];
   if (start < 0) return { before: text, marked: null, after: "" };
   return { before: text.slice(0, start), marked: text.slice(start, end), after: text.slice(end), isMean: spans.isMean };
+}
+
+export function getTokenText(point) {
+  return splitReadText(point, "all").marked ?? "";
 }
 
 export function listNeighbors(layer, point) {

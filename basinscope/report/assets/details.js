@@ -1,17 +1,21 @@
 // Shows the hovered point, or else the active one: its whole text, its fields and its nearest neighbors.
 import { findColoring } from "#colorings";
-import { getPointId, getPromptText, listNeighbors } from "#data";
+import { getPointId, getPromptText, isOutlier, listNeighbors } from "#data";
 import {
   createButton,
   createElement,
   createExcerpt,
   createMarkedText,
   createSwatch,
+  formatCount,
   formatLensTokens,
   getElement,
 } from "#dom";
 import { listFields } from "#fields";
 import { state, subscribe, updateState, view } from "#state";
+import { cellCounts } from "#thinning";
+
+const MIN_VISIBLE_PIXELS = 160;
 
 const panel = getElement("details");
 const placeholder = [...panel.childNodes];
@@ -69,10 +73,13 @@ function renderDetails() {
   const mark = text.querySelector("mark");
   const sentences = [
     mark && (mark.className === "mean" ? "The mean of the underlined tokens." : "Read at the marked token."),
-    Number.isNaN(view.x[point]) && "An outlier at this layer, so it is not on the map.",
+    isOutlier(view.layer, point) && "An outlier at this layer, so it is not on the map.",
+    point === state.hoveredPoint && cellCounts[point] > 1 && `${formatCount(cellCounts[point])} share this marker.`,
   ];
   const captionElement = createElement("p", { className: "muted" }, sentences.filter(Boolean).join(" "));
+  const closeButton = createButton("close", () => updateState({ activePoint: null, hoveredPoint: null }), "Close");
   panel.replaceChildren(
+    closeButton,
     heading,
     textBox,
     captionElement,
@@ -83,6 +90,27 @@ function renderDetails() {
   if (mark && mark.className !== "mean") textBox.scrollTop = mark.offsetTop - textBox.clientHeight / 2;
 }
 
+function isPanelAreaVisible() {
+  const { top } = panel.parentElement.getBoundingClientRect();
+  return top >= document.querySelector("nav").offsetHeight && top + MIN_VISIBLE_PIXELS <= innerHeight;
+}
+
+// If the panel's area is off the screen, the panel floats at the bottom, clear of the focused row.
+function revealPanel() {
+  const isFloating = panel.classList.toggle("floating", state.activePoint !== null && !isPanelAreaVisible());
+  const row = document.activeElement.closest("#prompts tbody tr, #route li");
+  if (!isFloating || !row) return;
+  scrollBy(0, Math.max(0, row.getBoundingClientRect().bottom - panel.getBoundingClientRect().top));
+}
+
 export function initializeDetails() {
   subscribe(["layerIndex", "coloringKey", "hoveredPoint", "activePoint"], renderDetails);
+  subscribe(["activePoint"], revealPanel);
+  // A click on the active row changes no state.
+  for (const list of document.querySelectorAll("#prompts tbody, #route ol"))
+    list.addEventListener("click", revealPanel);
+  addEventListener("scroll", () => {
+    const isPastExplorer = getElement("explore").getBoundingClientRect().bottom < MIN_VISIBLE_PIXELS;
+    if (isPastExplorer || isPanelAreaVisible()) panel.classList.remove("floating");
+  });
 }

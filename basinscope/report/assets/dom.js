@@ -64,6 +64,12 @@ export function truncateEnd(text, maxLength) {
   return text.length > maxLength ? `${text.slice(0, maxLength).toWellFormed()}…` : text;
 }
 
+// For names, which often differ only at their ends.
+export function truncateMiddle(text, maxLength) {
+  const half = Math.floor(maxLength / 2);
+  return text.length > maxLength ? `${text.slice(0, half)}…${text.slice(1 - half)}`.toWellFormed() : text;
+}
+
 export function downloadFile(fileName, type, parts) {
   const href = URL.createObjectURL(new Blob(parts, { type }));
   createElement("a", { href, download: fileName }).click();

@@ -1,20 +1,22 @@
 // The fields of a point, which the table, its CSV and the details all show.
-import { formatScalar, parseNumber } from "#colorings";
-import { data, getColumnValue, getPointId, getPromptText, splitReadText } from "#data";
+import { findColoring } from "#colorings";
+import { data, getColumnValue, getPointId, getPromptText, getTokenText } from "#data";
 import { createExcerpt } from "#dom";
+import { formatScalar } from "#scale";
 
-// A field has `getText(point)`, and a numeric one has `getNumber(point)`. `coloringKey` names its groups.
-// `isText` marks those that the details show as the point's heading and text.
+const FLOAT32_DIGITS = 7;
+
+// A field has `getText(point)`, and a numeric one has `getNumber(point)`. `getFullText` replaces a rounded text in the CSV.
+// `coloringKey` names its groups. `isText` marks those that the details show as the point's heading and text.
 export function listFields(layer) {
   const fields = [
     { name: "id", getText: getPointId, isText: true },
     { name: "text", getText: getPromptText, createContent: createExcerpt, isText: true },
   ];
-  if (data.unit === "token")
-    fields.push({ name: "token", getText: (point) => splitReadText(point, "all").marked ?? "", isText: true });
+  if (data.unit === "token") fields.push({ name: "token", getText: getTokenText, isText: true });
   for (const column of data.columns.filter(({ name }) => name !== "id" && name !== "text")) {
     const getText = (point) => getColumnValue(column, point);
-    const getNumber = column.isNumeric || column.isAnalysisColumn ? (point) => parseNumber(getText(point)) : null;
+    const getNumber = column.numbers && ((point) => column.numbers[column.codes[data.promptIndices[point]]]);
     fields.push({
       name: column.name,
       getText,
@@ -22,11 +24,16 @@ export function listFields(layer) {
       coloringKey: column.isAnalysisColumn && `column:${column.name}`,
     });
   }
-  const createLayerField = (name, values) => ({
+  const createLayerField = (name, values, getDigits) => ({
     name: `${name} at layer ${layer.name}`,
-    getText: (point) => formatScalar(values[point]),
+    getText: (point) => formatScalar(values[point], getDigits()),
+    getFullText: (point) => formatScalar(values[point], FLOAT32_DIGITS),
     getNumber: (point) => values[point],
   });
-  if (layer.basins) fields.push({ ...createLayerField("basin", layer.basins.labels), coloringKey: "basin" });
-  return [...fields, ...layer.scores.map(({ name, values }) => createLayerField(`score of ${name}`, values))];
+  if (layer.basins)
+    fields.push({ ...createLayerField("basin", layer.basins.labels, () => FLOAT32_DIGITS), coloringKey: "basin" });
+  const scoreFields = layer.scores.map(({ name, values }) =>
+    createLayerField(`score of ${name}`, values, () => findColoring(layer, `score:${name}`).getGrouping().digits),
+  );
+  return [...fields, ...scoreFields];
 }

@@ -8,6 +8,7 @@ import {
   getElement,
   truncateEnd,
 } from "#dom";
+import { normalizeText, rankGroup } from "#search";
 import { FILTER_KEYS, state, subscribe, updateState, view } from "#state";
 
 const MAX_ENTRIES = 500;
@@ -49,11 +50,11 @@ function renderLegend() {
   const { groups, getGroup, isCategorical } = view.grouping;
   const pointsByGroup = Map.groupBy(filteredLabels.size ? view.candidates : view.matches, getGroup);
   const getCount = (group) => pointsByGroup.get(group)?.length ?? 0;
-  const query = searchInput.value.trim().toLowerCase();
-  const listed = groups.filter(({ title, name, keywords, lensTokens }) =>
-    [title, name, keywords, lensTokens].flat().join("\n").toLowerCase().includes(query),
-  );
+  const query = normalizeText(searchInput.value);
+  const ranks = new Map(groups.map((group) => [group, rankGroup(group, query)]));
+  const listed = groups.filter((group) => ranks.get(group));
   if (isCategorical) listed.sort((a, b) => (a.label < 0) - (b.label < 0) || getCount(b) - getCount(a));
+  listed.sort((a, b) => ranks.get(b) - ranks.get(a));
   const focusedLabel = list.contains(document.activeElement) ? document.activeElement.value : null;
   const entries = listed.slice(0, MAX_ENTRIES);
   list.replaceChildren(...entries.map((group) => createEntry(group, getCount(group), filteredLabels.has(group.label))));
@@ -83,7 +84,7 @@ export function initializeLegend() {
   subscribe(["layerIndex", "coloringKey", ...FILTER_KEYS], renderLegend);
   searchInput.oninput = renderLegend;
   searchInput.onkeydown = (event) => {
-    if (event.key === "Enter") list.querySelector("button")?.click();
+    if (event.key === "Enter" && !event.isComposing) list.querySelector("button")?.click();
     else moveFocus(event);
   };
   list.onkeydown = moveFocus;

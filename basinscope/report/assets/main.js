@@ -6,6 +6,7 @@ import { initializeLegend } from "#legend";
 import { initializeMap } from "#map";
 import { initializeOverlay } from "#overlay";
 import { initializeResults } from "#results";
+import { initializeRoute } from "#route";
 import { initializeTable } from "#table";
 import { initializeTheme } from "#theme";
 
@@ -14,6 +15,7 @@ initializeControls();
 initializeLegend();
 initializeTable();
 initializeDetails();
+initializeRoute();
 initializeCards();
 initializeResults();
 initializeMap();

@@ -1,11 +1,13 @@
 // Draws the points with Plotly, and turns its hover, click and selection events into state.
 import { allPoints, data, pointCount, splitCoordinates } from "#data";
 import { getElement } from "#dom";
-import { FILTER_KEYS, state, subscribe, updateState, view } from "#state";
-import { MAX_UNTHINNED_POINTS, representatives, thinPoints } from "#thinning";
+import { downloadMapImage } from "#image";
+import { FILTER_KEYS, isInGroupFilter, state, subscribe, updateState, view } from "#state";
+import { cellCounts, thinPoints } from "#thinning";
 
 const MAX_SVG_POINTS = 3000;
 const MODE_BAR_HEIGHT = 32; // the top of #overlay in page.css
+const MAX_MARKER_GROWTH = 2.2;
 const RANGE_PADDING = 0.05;
 const THEME_COLORS = { light: { ink: "#1c1c1c", faint: "#e2e2e2" }, dark: { ink: "#ececec", faint: "#33373e" } };
 const CONFIG = {
@@ -25,6 +27,12 @@ function getMarkerSize(count) {
   return Math.max(3.5, Math.min(8, 250 / Math.sqrt(count)));
 }
 
+// A marker that several points share is larger.
+function createMarker(points, size, style) {
+  const getGrowth = (point) => Math.min(MAX_MARKER_GROWTH, 1 + Math.log2(cellCounts[point]) / 4);
+  return { ...style, size: points.map((point) => size * getGrowth(point)), line: { width: 0 } };
+}
+
 function createTrace(points, marker, overrides = {}) {
   const [x, y] = [new Float32Array(points.length), new Float32Array(points.length)];
   points.forEach((point, index) => {
@@ -34,7 +42,7 @@ function createTrace(points, marker, overrides = {}) {
   return { points, type: traceType, mode: "markers", hoverinfo: "none", x, y, marker, ...overrides };
 }
 
-// Points that fail a filter are faint. They can be selected but not hovered, so none of them hides a match.
+// Points that fail a filter are faint. They cannot be hovered, so none of them hides a match.
 function createPointTraces(axes) {
   const traces = [];
   if (view.matches.length < pointCount) {
@@ -44,12 +52,16 @@ function createPointTraces(axes) {
     const marker = { color: THEME_COLORS[state.theme].faint, size: getMarkerSize(pointCount) };
     traces.push(createTrace(thinPoints(others, axes), marker, { hoverinfo: "skip" }));
   }
-  const pointsByStyle = Map.groupBy(thinPoints(view.matches, axes), (point) => view.grouping.getGroup(point).style);
-  const { groups } = view.grouping;
+  const getStyle = (point) => view.grouping.getGroup(point).style;
+  const pointsByStyle = Map.groupBy(thinPoints(view.matches, axes, getStyle), getStyle);
+  // Unlabeled points are drawn first, and then the largest groups, so that they do not cover the small ones.
+  const groups = view.grouping.groups.toSorted((a, b) => (b.label < 0) - (a.label < 0) || b.count - a.count);
   const size = getMarkerSize(view.matches.length);
-  for (const style of new Set([...groups.filter(({ label }) => label < 0), ...groups].map(({ style }) => style))) {
-    const marker = { color: style[state.theme], symbol: style.symbol, size, opacity: 0.85 };
-    if (pointsByStyle.has(style)) traces.push(createTrace(pointsByStyle.get(style), marker));
+  for (const style of new Set(groups.map(({ style }) => style))) {
+    const points = pointsByStyle.get(style);
+    if (!points) continue;
+    const marker = createMarker(points, size, { color: style[state.theme], symbol: style.symbol, opacity: 0.85 });
+    traces.push(createTrace(points, marker));
   }
   return traces;
 }
@@ -120,7 +132,10 @@ function drawMap() {
     modebar: { bgcolor: "rgba(0, 0, 0, 0)", color: "#8a8f98", activecolor: ink },
   };
   const resetButton = { name: "reset", title: "Reset zoom", icon: Plotly.Icons.home, click: resetZoom };
-  const modeBarButtons = [["lasso2d", "select2d", "zoom2d", "pan2d", "zoomIn2d", "zoomOut2d", resetButton, "toImage"]];
+  const imageButton = { name: "image", title: "Download PNG", icon: Plotly.Icons.camera, click: downloadMapImage };
+  const modeBarButtons = [
+    ["lasso2d", "select2d", "zoom2d", "pan2d", "zoomIn2d", "zoomOut2d", resetButton, imageButton],
+  ];
   Plotly.react(
     map,
     traces.map(({ points: _, ...trace }) => trace),
@@ -133,10 +148,26 @@ function getEventPoint({ curveNumber, pointNumber }) {
   return tracePoints[curveNumber][pointNumber];
 }
 
+// The even-odd rule, for a polygon with the vertices `x` and `y`.
+function isInPolygon(point, { x, y }) {
+  const [pointX, pointY] = [view.x[point], view.y[point]];
+  let isInside = false;
+  for (let i = 0, j = x.length - 1; i < x.length; j = i++) {
+    const crossesEdge = y[i] > pointY !== y[j] > pointY;
+    if (crossesEdge && pointX < x[i] + ((pointY - y[i]) * (x[j] - x[i])) / (y[j] - y[i])) isInside = !isInside;
+  }
+  return isInside;
+}
+
+// Selects by each point's own coordinates, whether or not it has its own marker. Points that the search or the legend
+// has faded are not selected.
 function handleSelection(event) {
   if (!event?.range && !event?.lassoPoints) return; // a click, or the outline's removal
-  const markers = new Set(event.points.map(getEventPoint));
-  const points = allPoints.filter((point) => markers.has(representatives[point]));
+  const { x, y } = event.range ?? {};
+  const polygon = event.lassoPoints ?? { x: [x[0], x[1], x[1], x[0]], y: [y[0], y[0], y[1], y[1]] };
+  const points = allPoints.filter(
+    (point) => (view.searchRanks?.[point] ?? true) && isInGroupFilter(point) && isInPolygon(point, polygon),
+  );
   const selection = new Set(extendsSelection && state.selection ? [...state.selection, ...points] : points);
   // Plotly is still finishing the drag when it emits the event.
   setTimeout(() => updateState({ selection, hoveredPoint: null }));
@@ -156,7 +187,7 @@ export function initializeMap() {
   });
   map.on("plotly_relayout", (changes) => {
     const hasZoomed = Object.keys(changes).some((key) => key.includes("axis.range"));
-    if (hasZoomed && pointCount > MAX_UNTHINNED_POINTS) setTimeout(drawMap);
+    if (hasZoomed) setTimeout(drawMap);
   });
   map.on("plotly_selected", handleSelection);
   map.on("plotly_doubleclick", () => {

@@ -1,7 +1,8 @@
-// Draws the groups' names, and rings around the shown point and its neighbors, in HTML above the map.
+// Draws the groups' names, a detour's steps, and rings around the shown point and its neighbors, in HTML above the map.
 // They change far more often than the points, which Plotly would have to redraw with them.
 import { listNeighbors } from "#data";
-import { createElement, getElement, truncateEnd } from "#dom";
+import { createElement, getElement, truncateMiddle } from "#dom";
+import { listRouteSteps } from "#route";
 import { FILTER_KEYS, state, subscribe, view } from "#state";
 
 const MAX_LABELED_GROUPS = 40;
@@ -43,7 +44,10 @@ function updateAnchors() {
     .filter(([group]) => group.label >= 0)
     .sort(([, a], [, b]) => b.length - a.length)
     .slice(0, MAX_LABELED_GROUPS)
-    .map(([group, points]) => ({ text: truncateEnd(group.title, MAX_LABEL_LENGTH), point: findCentralPoint(points) }));
+    .map(([group, points]) => ({
+      text: truncateMiddle(group.title, MAX_LABEL_LENGTH),
+      point: findCentralPoint(points),
+    }));
   drawLabels();
 }
 
@@ -61,8 +65,13 @@ function drawLabels() {
     const overlaps = (box) => Math.abs(box.x - x) < box.halfWidth + halfWidth && Math.abs(box.y - y) < LABEL_HEIGHT;
     if (!boxes.some(overlaps)) boxes.push({ text, x, y, halfWidth });
   }
+  const steps = listRouteSteps().flatMap(({ point, name }) => {
+    const position = toMapPosition(view.x[point], view.y[point]);
+    return position ? [createPositionedElement("step", position, name)] : [];
+  });
   container.replaceChildren(
     ...boxes.map(({ text, x, y }) => createPositionedElement("label", [x / width, y / height], text)),
+    ...steps,
   );
 }
 
@@ -77,7 +86,7 @@ function drawRings() {
 }
 
 export function initializeOverlay() {
-  subscribe(["layerIndex", "space", "coloringKey", "showsLabels", ...FILTER_KEYS], updateAnchors);
+  subscribe(["layerIndex", "space", "coloringKey", "showsLabels", "pathIndex", ...FILTER_KEYS], updateAnchors);
   subscribe(["hoveredPoint", "activePoint"], drawRings);
   map.on("plotly_relayouting", () => {
     if (map.layout.dragmode === "pan") getElement("overlay").hidden = true;

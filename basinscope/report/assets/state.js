@@ -1,7 +1,7 @@
 // The reader's choices, the view that derives from them, and the subscriptions that redraw each part of the page.
 import { findColoring } from "#colorings";
 import { allPoints, data, splitCoordinates } from "#data";
-import { searchPrompts } from "#search";
+import { rankPoints } from "#search";
 
 // A choice that a layer lacks is kept, and applies again at a layer that has it.
 export const state = {
@@ -31,18 +31,20 @@ function updateLayerView() {
   Object.assign(view, splitCoordinates(view.layer.layouts[view.space]));
 }
 
+export function isInGroupFilter(point) {
+  const { groupFilter } = state;
+  return !groupFilter || groupFilter.labels.has(groupFilter.coloring.getGrouping().getGroup(point).label);
+}
+
 // `view.matches` passes every filter. `view.candidates` passes all but the legend's.
 function updateMatches() {
   const { selection, groupFilter } = state;
-  const isSearchMatch = searchPrompts(state.query);
-  view.isFiltered = Boolean(isSearchMatch || selection || groupFilter);
+  view.searchRanks = rankPoints(state.query);
+  view.isFiltered = Boolean(view.searchRanks || selection || groupFilter);
   view.candidates = allPoints;
-  if (isSearchMatch) view.candidates = view.candidates.filter((point) => isSearchMatch[data.promptIndices[point]]);
+  if (view.searchRanks) view.candidates = view.candidates.filter((point) => view.searchRanks[point]);
   if (selection) view.candidates = view.candidates.filter((point) => selection.has(point));
-  const getGroup = groupFilter?.coloring.getGrouping().getGroup;
-  view.matches = getGroup
-    ? view.candidates.filter((point) => groupFilter.labels.has(getGroup(point).label))
-    : view.candidates;
+  view.matches = groupFilter ? view.candidates.filter(isInGroupFilter) : view.candidates;
 }
 
 export function updateState(changes) {

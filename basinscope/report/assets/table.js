@@ -21,14 +21,16 @@ const collator = new Intl.Collator("en", { numeric: true });
 let fields = [];
 let points = [];
 let pageStart = 0;
+let shownRanks = null;
 let sortOrder = null; // { fieldIndex, sign }
 
 function sortPoints() {
   const field = fields[sortOrder?.fieldIndex];
-  if (!field) return view.matches;
+  const ranks = view.searchRanks;
+  if (!field) return ranks ? view.matches.toSorted((a, b) => ranks[b] - ranks[a]) : view.matches;
   const { sign } = sortOrder;
   const compare = field.getNumber
-    ? (a, b) => Number.isNaN(a) - Number.isNaN(b) || sign * (a - b)
+    ? (a, b) => Number.isNaN(a) - Number.isNaN(b) || sign * ((a > b) - (a < b))
     : (a, b) => sign * collator.compare(a, b);
   const entries = view.matches.map((point) => ({ point, key: (field.getNumber ?? field.getText)(point) }));
   return entries.sort((a, b) => compare(a.key, b.key)).map(({ point }) => point);
@@ -39,7 +41,6 @@ function cycleSortOrder(fieldIndex) {
   const sign = sortOrder?.fieldIndex === fieldIndex ? sortOrder.sign : 0;
   sortOrder = sign < 0 ? null : { fieldIndex, sign: sign ? -1 : 1 };
   renderTable();
-  table.tHead.querySelectorAll("button")[fieldIndex].focus();
 }
 
 function createHeaderCell({ name }, fieldIndex) {
@@ -53,18 +54,14 @@ function createHeaderCell({ name }, fieldIndex) {
 }
 
 function createRow(point) {
+  const activate = () => updateState({ activePoint: point, hoveredPoint: null });
   const cells = fields.map(({ getText, createContent }) => {
     if (createContent) return createElement("td", { className: "prompt" }, createContent(point));
     const text = createElement("div", { className: "text", dir: "auto" }, truncateEnd(getText(point), MAX_CELL_LENGTH));
     return createElement("td", {}, text);
   });
   const swatch = createElement("td", {}, createSwatch(view.grouping.getGroup(point).style));
-  return createElement(
-    "tr",
-    { onfocus: () => updateState({ activePoint: point, hoveredPoint: null }) },
-    swatch,
-    ...cells,
-  );
+  return createElement("tr", { onfocus: activate, onclick: activate }, swatch, ...cells);
 }
 
 function showPage(rowIndex) {
@@ -98,13 +95,29 @@ function revealActivePoint() {
   else markActiveRow();
 }
 
+// Replacing a focused heading or row would move the focus to the page, so its replacement gets it.
 function renderTable() {
+  const listHeadings = () => [...table.tHead.querySelectorAll("button")];
+  const focusedHeadingIndex = listHeadings().indexOf(document.activeElement);
+  const hasFocusedRow = body.contains(document.activeElement);
+  const isNewSearch = view.searchRanks && view.searchRanks !== shownRanks; // it starts at the best match
+  shownRanks = view.searchRanks;
   fields = listFields(view.layer);
   points = sortPoints();
   const swatchHeader = createElement("th", { scope: "col", ariaLabel: "color" });
   table.tHead.replaceChildren(createElement("tr", {}, swatchHeader, ...fields.map(createHeaderCell)));
   getElement("download").disabled = !points.length;
-  showPage(Math.max(0, points.indexOf(state.activePoint)));
+  const rowIndex = isNewSearch ? 0 : Math.max(0, points.indexOf(state.activePoint));
+  showPage(rowIndex);
+  if (isNewSearch) table.parentElement.scrollTop = 0;
+  listHeadings()[focusedHeadingIndex]?.focus();
+  if (hasFocusedRow) focusRow(rowIndex);
+}
+
+function turnPage(step, otherButtonId) {
+  const button = document.activeElement;
+  showPage(pageStart + step);
+  if (button.disabled) getElement(otherButtonId).focus();
 }
 
 export function focusRow(requestedIndex) {
@@ -123,7 +136,7 @@ export function initializeTable() {
     event.preventDefault();
     focusRow(pageStart + event.target.closest("tr").sectionRowIndex + ROW_STEPS[event.key]);
   };
-  getElement("previous-page").onclick = () => showPage(pageStart - PAGE_SIZE);
-  getElement("next-page").onclick = () => showPage(pageStart + PAGE_SIZE);
+  getElement("previous-page").onclick = () => turnPage(-PAGE_SIZE, "next-page");
+  getElement("next-page").onclick = () => turnPage(PAGE_SIZE, "previous-page");
   getElement("download").onclick = () => downloadCsv("prompts.csv", fields, points);
 }

@@ -8,7 +8,7 @@ export function initializeTheme() {
   prefersDark.onchange = () => updateState({ theme: prefersDark.matches ? "dark" : "light" });
   prefersDark.onchange();
   subscribe(["theme"], () => {
-    document.documentElement.style.colorScheme = state.theme;
+    document.documentElement.dataset.theme = state.theme;
     getElement("theme").textContent = getOtherTheme() === "dark" ? "Dark theme" : "Light theme";
   });
   getElement("theme").onclick = () => updateState({ theme: getOtherTheme() });

@@ -1,30 +1,41 @@
-// Thins a large map to one marker for each cell of a few pixels. Plotly redraws every marker on each move of a drag.
+// Finds the points that share a marker. A large map is thinned, since Plotly redraws every marker on each move of a drag.
 import { pointCount } from "#data";
 
-const CELL_PIXELS = 3;
-export const MAX_UNTHINNED_POINTS = 10_000;
+const MAX_UNTHINNED_POINTS = 10_000;
+const [UNTHINNED_CELL_PIXELS, CELL_PIXELS, GROUP_CELL_PIXELS] = [1, 3, 24];
 
-// For each point, the point whose marker stands for it, or -1 if it is outside the axes' ranges.
-export const representatives = new Int32Array(pointCount);
+// For each point, the number of points in its cell.
+export const cellCounts = new Int32Array(pointCount);
 
-// Returns the points to draw, and updates `representatives`. `axes` has each axis's `values`, `range` and `pixels`.
-export function thinPoints(points, axes) {
-  if (points.length <= MAX_UNTHINNED_POINTS) {
-    for (const point of points) representatives[point] = point;
-    return points;
-  }
+// `getCell` returns -1 for a point that is outside the axes' ranges, or has no coordinates.
+function createGrid(axes, cellPixels) {
   const [x, y] = axes.map(({ values, range: [min, max], pixels }) => {
-    const count = Math.max(1, Math.ceil(pixels / CELL_PIXELS));
-    return { count, getCell: (point) => Math.floor(((values[point] - min) / (max - min)) * count) };
+    const count = Math.max(1, Math.ceil(pixels / cellPixels));
+    return { count, getIndex: (point) => Math.floor(((values[point] - min) / (max - min)) * count) };
   });
-  const cells = new Int32Array(x.count * y.count).fill(-1);
-  return points.filter((point) => {
-    const column = x.getCell(point);
-    const row = y.getCell(point);
-    const isVisible = column >= 0 && column < x.count && row >= 0 && row < y.count;
-    const cell = row * x.count + column;
-    if (isVisible && cells[cell] < 0) cells[cell] = point;
-    representatives[point] = isVisible ? cells[cell] : -1;
-    return representatives[point] === point;
+  const getCell = (point) => {
+    const [column, row] = [x.getIndex(point), y.getIndex(point)];
+    return column >= 0 && column < x.count && row >= 0 && row < y.count ? row * x.count + column : -1;
+  };
+  return { size: x.count * y.count, getCell };
+}
+
+// Returns the points to draw, and updates `cellCounts`. `axes` has each axis's `values`, `range` and `pixels`.
+// Thinning keeps one point of each cell, and one of each style in each larger cell, so that no group vanishes.
+export function thinPoints(points, axes, getStyle = () => null) {
+  const isThinned = points.length > MAX_UNTHINNED_POINTS;
+  const grid = createGrid(axes, isThinned ? CELL_PIXELS : UNTHINNED_CELL_PIXELS);
+  const groupGrid = createGrid(axes, GROUP_CELL_PIXELS);
+  const counts = new Int32Array(grid.size);
+  const stylesByCell = Array.from({ length: groupGrid.size }, () => new Set());
+  const drawnPoints = points.filter((point) => {
+    const cell = grid.getCell(point);
+    if (cell < 0) return !isThinned;
+    const styles = stylesByCell[groupGrid.getCell(point)];
+    const isDrawn = ++counts[cell] === 1 || !isThinned || !styles.has(getStyle(point));
+    if (isDrawn) styles.add(getStyle(point));
+    return isDrawn;
   });
+  for (const point of points) cellCounts[point] = counts[grid.getCell(point)] ?? 1;
+  return drawnPoints;
 }

@@ -62,14 +62,15 @@ def encode_column(
     distinct_values, numbers = values.drop_duplicates(), np.empty(0)
     with suppress(NonNumericColumnError):
         numbers = read_numbers(distinct_values)
-    numbers = numbers[~np.isnan(numbers)]
-    is_numeric = not is_analysis_column(values) and len(numbers) > 1 and bool(np.isfinite(numbers).all())
-    may_be_labels = is_numeric and len(numbers) <= _MAX_INTEGER_CATEGORIES and bool((numbers % 1 == 0).all())
+    is_numeric = not is_analysis_column(values) and bool(np.count_nonzero(~np.isnan(numbers)) > 1)
+    finite = numbers[np.isfinite(numbers)]
+    may_be_labels = is_numeric and len(finite) <= _MAX_INTEGER_CATEGORIES and bool((finite % 1 == 0).all())
     each_cluster = clusters[name].summary["each_cluster"] if name in clusters else ()
     return {
         "name": name,
         "values": distinct.tolist(),
         "codes": encode_array(codes),
+        "numbers": encode_array(numbers, "Float64") if len(numbers) else None,
         "isNumeric": is_numeric,
         "isCategorical": not is_numeric or may_be_labels or name in (by, "group"),
         "isAnalysisColumn": is_analysis_column(values),

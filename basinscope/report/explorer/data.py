@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from matplotlib import colormaps
 from matplotlib.colors import to_hex
 
 from basinscope.core.result import Result
-from basinscope.core.text import escape_control_characters
+from basinscope.core.text import shorten_labels
 from basinscope.plots.style import COLORS
 from basinscope.report.explorer.columns import encode_column
 from basinscope.report.explorer.layers import LayerEncoder
@@ -20,7 +21,8 @@ from basinscope.store.reader import StoreReader
 from basinscope.store.schema.manifest import ActivationKey
 
 _MAX_PATHS = 40
-_SCALE_STEP_COUNT = 12
+_MAX_ID_LENGTH = 16
+_SCALE_STEP_COUNT = 32
 _SCALE_RANGES = {"light": (0, 0.9), "dark": (0.25, 1)}
 """The part of viridis that contrasts with each theme's background."""
 
@@ -40,13 +42,13 @@ def build_explorer_data(
 ) -> dict[str, Any]:
     """`clusters` has the result of each of `columns` that `analyze_clusters` wrote."""
     points = PagePoints.from_store(store, keys)
-    layout_results = [clusters[name] for name in sorted(clusters, key=lambda name: name != by)]
+    layout_names = sorted(clusters, key=lambda name: (name != by, bool(clusters[name].parameters.get("where"))))
+    layout_results = [clusters[name] for name in layout_names]
     encoder = LayerEncoder(store, points, results, layout_results, space, seed)
     own_results = [result for result in results if result.source is store]
     return {
         **points.encode_texts({key.tokens for key in keys}),
         "unit": "token" if main_key.tokens == "all" else "prompt",
-        "totalCount": points.total_count,
         "columns": [encode_column(points.prompts[name], by, clusters, own_results) for name in columns],
         "layers": list(map(encoder.encode_layer, keys)),
         "paths": _list_paths(results, points.ids),
@@ -66,12 +68,17 @@ def build_explorer_data(
 
 def _list_paths(results: Sequence[Result], ids: pd.Index) -> list[dict[str, Any]]:
     """Return the shortest paths of `analyze_detours`. The map draws a path's points in any layer's coordinates."""
-    paths = {}
+    paths: dict[object, dict[str, Any]] = {}
     for result in results:
         if result.method == "detours":
             with suppress(AttributeError, KeyError, TypeError, ValueError):  # a malformed result
                 for row in result.rows.dropna(subset="ratio").head(_MAX_PATHS).itertuples():
                     if (indices := ids.get_indexer(row.route)).min() >= 0:
-                        endpoints = " to ".join(escape_control_characters(end, 24) for end in (row.a, row.b))
-                        paths[f"{endpoints}: {row.ratio:.2f} at layer {row.layer}"] = indices.tolist()
-    return [{"label": label, "points": points} for label, points in paths.items()]
+                        path = {"layer": str(row.layer), "space": str(result.parameters["space"])}
+                        path_key = *path.values(), row.ratio, *indices
+                        paths[path_key] = path | {"ratio": float(row.ratio), "points": indices.tolist()}
+    ends = shorten_labels((ids[path["points"][end]] for path in paths.values() for end in (0, -1)), _MAX_ID_LENGTH)
+    return [
+        path | {"label": f"{a} to {b}: {path['ratio']:.2f} at layer {path['layer']}"}
+        for path, (a, b) in zip(paths.values(), batched(ends, 2, strict=True), strict=True)
+    ]

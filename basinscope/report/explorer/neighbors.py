@@ -66,15 +66,17 @@ def search_inverted_index(points: np.ndarray, count: int) -> np.ndarray:
 def extend_cluster_layout(dataset: Dataset, clusters: Result) -> tuple[np.ndarray, int]:
     """Return t-SNE coordinates for the full dataset, and the number of points that t-SNE was fitted on.
 
-    Any other point is at a weighted mean of its nearest fitted points, in the space of `dataset`. Outliers are NaN.
+    Any other point is at a weighted mean of its nearest fitted points, in the space of `dataset`. Outliers are NaN, as
+    are the points that `--where` excluded from the clusters, which would hide beneath the fitted ones.
     """
     from sklearn.neighbors import NearestNeighbors
 
     rows, layout = compute_cluster_layout(clusters)
-    fitted = pd.Index(dataset.full_dataset.ids).get_indexer(clusters.rows["id"].iloc[rows])
+    ids = pd.Index(dataset.full_dataset.ids)
+    fitted, is_clustered = ids.get_indexer(clusters.rows["id"].iloc[rows]), ids.isin(clusters.rows["id"])
     coordinates = np.full((len(dataset.full_dataset), 2), np.nan)
     coordinates[fitted] = layout
-    if len(remaining := np.flatnonzero(np.isnan(coordinates[:, 0]) & dataset.is_inlier)):
+    if len(remaining := np.flatnonzero(np.isnan(coordinates[:, 0]) & dataset.is_inlier & is_clustered)):
         scores = _compute_principal_scores(dataset)
         index = NearestNeighbors(algorithm="brute").fit(scores[fitted])
         distances, nearest = index.kneighbors(scores[remaining], min(NEIGHBOR_COUNT, len(fitted)))

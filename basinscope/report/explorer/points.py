@@ -32,7 +32,6 @@ class PagePoints:
     """One row per point, indexed by the row of its prompt in the store."""
     indices: np.ndarray
     """The index of each point in a layer's full dataset."""
-    total_count: int
 
     @classmethod
     def from_store(cls, store: StoreReader, keys: list[ActivationKey]) -> PagePoints:
@@ -42,7 +41,7 @@ class PagePoints:
         fraction = min(MAX_POINTS / len(table), MAX_TEXT_LENGTH / max(1, text_length))
         rows = rows[slice_evenly(len(rows), max(1, int(len(rows) * fraction)))]
         indices = np.flatnonzero(table.index.isin(rows))
-        return cls(store, rows, table.iloc[indices], indices, len(table))
+        return cls(store, rows, table.iloc[indices], indices)
 
     @cached_property
     def ids(self) -> pd.Index:
