@@ -15,7 +15,7 @@ from basinscope.core import limits
 from basinscope.core.errors import InputError
 from basinscope.core.hub import format_model_name
 from basinscope.core.layers import EMBED, Layer, LayerChoice, Site, parse_layers
-from basinscope.model.formatting import PromptFormat, TokenizerLike, create_renderer, find_prefill_fields
+from basinscope.model.formatting import PromptFormat, RowFormatter, TokenizerLike, create_renderer
 from basinscope.prompts.selection import find_column
 from basinscope.prompts.table import PromptTable
 from basinscope.store.chat_time import get_chat_time
@@ -116,6 +116,8 @@ def plan_capture(
     if formatting.chat:
         renderer = create_renderer(model, formatting)
         renderer.check_options()
+        if not prompts.is_legacy:
+            renderer.check_boolean_options()
         if renderer.reads_clock:
             if existing is not None and existing.manifest.options == options:
                 chat_time = get_chat_time(existing, renderer.infer_time)
@@ -123,12 +125,15 @@ def plan_capture(
                 chat_time = datetime.now().replace(microsecond=0)
             elif chat_time is None and len(rows):
                 conflicts.append("prompt dates (the chat template reads the clock, and no capture time is stored)")
-    if base is not None and base.manifest.format < 3 and find_prefill_fields(formatting.prefill or "", list(table)):
+    row_formatter = RowFormatter(formatting, list(table), is_legacy=prompts.is_legacy)
+    if base is not None and base.manifest.format < 3 and row_formatter.has_prefill_fields:
         conflicts.append("prefills (an earlier release did not fill in {NAME})")
     range_choices = list(filter(has_stored_positions, choices))
     prompt_columns = {name.strip().casefold() for name in prompts.chat_columns | {text_column or ""}} - {""}
     is_text_renamed = template is not None or bool(prompt_columns - {"text"})
-    builder = TokenTableBuilder(model, formatting, chat_time, range_choices, is_text_renamed)
+    builder = TokenTableBuilder(
+        model, formatting, chat_time, range_choices, is_text_renamed, prompts.json_columns, prompts.is_legacy
+    )
     stored_count = len(table) - len(rows)
     tokens, truncated_count = builder.build(table.iloc[stored_count:].set_axis(rows), prompts.chats)
     if base is not None:
@@ -144,7 +149,7 @@ def plan_capture(
     window_rows = _choose_window_rows(tokens, keys, generated, model.width, heads)
     if existing is not None and (selection.append or existing.manifest.token_count == len(tokens.ids)):
         window_rows = existing.manifest.window_rows
-    notes = prompts.notes + _describe_first_token_spans(tokens)
+    notes = prompts.notes + row_formatter.notes + _describe_first_token_spans(tokens)
     if truncated_count:
         notes.append(f"Truncated {truncated_count:,} prompt(s) to {model.context} tokens.")
     if generated:
@@ -216,7 +221,7 @@ def _resolve_activation_keys(
 def _resolve_span_column(choice: str, columns: Sequence[str]) -> str:
     """Spell a span's column as the prompt table does."""
     column = get_span_column(choice)
-    return choice.removesuffix(column) + find_column(columns, column) if column else choice
+    return choice.replace(f":{column}", f":{find_column(columns, column)}", 1) if column else choice
 
 
 def _describe_first_token_spans(tokens: TokenTable) -> list[str]:

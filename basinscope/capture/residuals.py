@@ -30,6 +30,7 @@ from basinscope.core.result import Result
 from basinscope.core.types import Dtype, ModelSource
 from basinscope.model import AdapterSource
 from basinscope.model.formatting import PromptFormat
+from basinscope.prompts.fields import uses_legacy_rendering
 from basinscope.prompts.table import PromptSource, read_prompts
 from basinscope.sae.encoding import MEAN_TOKENS_ERROR, SaeNames, encode_all, find_saes, plan_encoding, remove_codes
 from basinscope.store.opening import open_store
@@ -91,7 +92,8 @@ def capture_prompts(
         `"last"`, an offset from the end such as `"-2"`, `"last-user"`, `"mean"`, `"all"`, or a list of these.
         `"response"` is the mean over the final assistant message or the prefill, and `"generated"` the mean over the
         steps of `generate`. `"span:COLUMN"` is the mean over the tokens of that column's text within the prompt, and
-        `"span-end:COLUMN"` the last of them. None selects `"last"` and `"mean"`, but adds no token choice to a store
+        `"span-end:COLUMN"` the last of them. A final `:first` or `:last` selects one of several occurrences.
+        None selects `"last"` and `"mean"`, but adds no token choice to a store
         that is resumed, repaired or appended to.
     site
         `"resid"` for the residual stream, `"attn"` or `"mlp"` for what each adds to it, `"heads"` for the input of the
@@ -128,7 +130,8 @@ def capture_prompts(
     loading = LoadOptions(revision, device, dtype, trust_remote_code, adapter, allow_other_model)
     options = _CaptureOptions(model, loading, selection, sae, out, overwrite, progress)
     _validate_options(options, formatting, dry_run)
-    table = read_prompts(prompts, text_column=text_column, template=template, chat=chat)
+    is_legacy = not overwrite and _has_legacy_store(out)
+    table = read_prompts(prompts, text_column=text_column, template=template, chat=chat, is_legacy=is_legacy)
     source = CaptureInput(table, formatting, template, text_column)
     return _estimate_capture(source, options) if dry_run else _capture_to_store(source, options)
 
@@ -160,6 +163,14 @@ def _validate_options(options: _CaptureOptions, formatting: PromptFormat, dry_ru
         raise InputError("--append adds to a store and --overwrite replaces it. Pass one of them.")
     if options.out is None and (selection.append or not dry_run):
         raise InputError("An output directory is required. Pass --out.")
+
+
+def _has_legacy_store(out: str | os.PathLike[str] | None) -> bool:
+    """Whether the capture continues a store that keeps an earlier release's rendering."""
+    if out is not None and Path(out).expanduser().is_dir():
+        with suppress(BasinscopeError):  # the directory holds no store to continue
+            return uses_legacy_rendering(open_store(out, allow_partial=True).provenance)
+    return False
 
 
 def _estimate_capture(source: CaptureInput, options: _CaptureOptions) -> Result:

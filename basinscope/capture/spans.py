@@ -1,16 +1,43 @@
 """Locates the tokens of `--tokens response`, `span:COLUMN` and `span-end:COLUMN` in an encoded prompt."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
 
-from basinscope.core.errors import InputError
+from basinscope.core.errors import InputError, format_choices
 from basinscope.model.chat_template import Messages
 from basinscope.model.formatting import EncodedPrompt, find_token_ending_at
-from basinscope.store.schema.token_choices import get_span_column
+from basinscope.prompts.conversations import parse_messages
+from basinscope.store.schema.token_choices import get_span_column, get_span_occurrence
 
 _MARKER = "basinscope7marks7span7"
+
+
+class SpanError(InputError):
+    """A prompt in which a token choice cannot be located."""
+
+    description = "have no such tokens"
+
+    def __init__(self, prompt_id: str, problem: str) -> None:
+        super().__init__(f"Prompt {prompt_id!r} {problem}.")
+        self.prompt_id = prompt_id
+
+
+class RepeatedSpanError(SpanError):
+    description = "repeat their span"
+
+
+def combine_span_errors(errors: Sequence[SpanError]) -> InputError:
+    """The first error, with the number of prompts that have an error of each type."""
+    ids_by_type: dict[type[SpanError], dict[str, None]] = {}
+    for error in errors:
+        ids_by_type.setdefault(type(error), {})[error.prompt_id] = None
+    counts = (
+        f"{len(ids):,} prompt(s) {error_type.description} (ids {format_choices(ids, 5)})"
+        for error_type, ids in ids_by_type.items()
+    )
+    return InputError(f"{errors[0].args[0]} In all, {' and '.join(counts)}.")
 
 
 @dataclass
@@ -28,7 +55,7 @@ class SpanLocator:
         """The `[start, stop)` positions that `choice` reads. They include tokens that only overlap its text."""
         column, encoded = get_span_column(choice), self.encoded
         text = self.render(self.content, self.prefill) if encoded.truncated else encoded.text
-        start, stop = self._locate_span(text, column) if column else self._locate_response(text)
+        start, stop = self._locate_span(text, choice, column) if column else self._locate_response(text)
         if (removed := encoded.removed_characters) and stop > removed.start:
             if start < removed.stop:
                 raise self._create_error(f"loses text of --tokens {choice} to --truncate. Shorten or remove it")
@@ -53,10 +80,12 @@ class SpanLocator:
         before, _, after = self._render_marked(index, 0, len(parts[index])).partition(_MARKER)
         return len(commonprefix([text, before])), len(text.removesuffix(after))  # noqa: RUF071 (not paths)
 
-    def _locate_span(self, text: str, column: str) -> tuple[int, int]:
-        if not (value := self.row[column].strip()):
+    def _locate_span(self, text: str, choice: str, column: str) -> tuple[int, int]:
+        parts, value = self._list_parts(), self.row[column].strip()
+        if not any(value in part for part in parts) and (messages := parse_messages(value, f"Column {column!r}")):
+            value = messages[-1]["content"].strip()
+        if not value:
             raise self._create_error(f"has no value in column {column!r}. Fill it in, or remove the row")
-        parts = self._list_parts()
         matches = [(index, start) for index, part in enumerate(parts) for start in _find_all(part, value)]
         # "cat" in "the cat's category" is unambiguous.
         matches = [(index, start) for index, start in matches if _is_whole_word(parts[index], start, value)] or matches
@@ -65,11 +94,14 @@ class SpanLocator:
             raise self._create_error(
                 f"does not contain {description}. Spell the value exactly as in the prompt, or remove the row"
             )
-        if len(matches) > 1:
-            raise self._create_error(
-                f"contains {description} {len(matches):,} times. Extend the value to be unique, or remove the row"
+        occurrence = get_span_occurrence(choice)
+        if len(matches) > 1 and not occurrence:
+            raise RepeatedSpanError(
+                self.row["id"],
+                f"contains {description} {len(matches):,} times. Choose one with --tokens {choice}:first or "
+                f"{choice}:last",
             )
-        ((index, offset),) = matches
+        index, offset = matches[-1 if occurrence == "last" else 0]
         start = self._render_marked(index, offset, offset + len(value)).find(_MARKER)
         if start < 0 or not text.startswith(value, start):
             raise self._create_error(f"has {description} in text that the chat template changes. Remove the row")
@@ -90,8 +122,8 @@ class SpanLocator:
         messages = [{**item, "content": content} for item, content in zip(self.content, contents, strict=True)]
         return self.render(messages, prefill)
 
-    def _create_error(self, problem: str) -> InputError:
-        return InputError(f"Prompt {self.row['id']!r} {problem}.")
+    def _create_error(self, problem: str) -> SpanError:
+        return SpanError(self.row["id"], problem)
 
 
 def _find_all(text: str, value: str) -> list[int]:

@@ -1,10 +1,8 @@
 """Builds a capture's token table, with each row's prefill and the positions of its token choices."""
 
-import json
 import re
 from array import array
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
@@ -12,18 +10,11 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from basinscope.capture.spans import SpanLocator
+from basinscope.capture.spans import SpanError, SpanLocator, combine_span_errors
 from basinscope.core.errors import InputError
 from basinscope.model.chat_template import Messages
-from basinscope.model.formatting import (
-    PromptFormat,
-    TokenizerLike,
-    create_renderer,
-    encode_prompts,
-    find_prefill_fields,
-    render_prompt,
-)
-from basinscope.prompts.conversations import is_message, normalize_messages
+from basinscope.model.formatting import PromptFormat, PromptRenderer, RowFormatter, TokenizerLike, encode_prompts
+from basinscope.prompts.conversations import parse_messages
 from basinscope.store.schema.token_choices import get_span_column
 from basinscope.store.schema.tokens import TokenTable, compute_offsets
 
@@ -37,6 +28,9 @@ class TokenTableBuilder:
     """The token choices whose positions the store records."""
     is_text_renamed: bool = False
     """Whether the prompts come from other columns, so that the table holds the file's own `text` as `source_text`."""
+    json_columns: Collection[str] = ()
+    is_legacy: bool = False
+    """These two are those of the `PromptTable`."""
 
     def build(self, table: pd.DataFrame, chats: Mapping[int, Messages]) -> tuple[TokenTable, int]:
         """Return the tokens of `table`, and the number of truncated prompts. `chats` is keyed by its index."""
@@ -45,19 +39,19 @@ class TokenTableBuilder:
         source_columns = [name for name in table if re.fullmatch("(source_)+text", name)]
         if self.is_text_renamed and source_columns:  # a span or a prefill names the file's column
             table = table.assign(text=table[max(source_columns, key=len)])
-        prefills = _fill_prefills(formatting.prefill, table)
-        renderer = create_renderer(self.model, formatting, self.chat_time) if formatting.chat else None
+        formats = RowFormatter(formatting, list(table), is_legacy=self.is_legacy).fill_rows(table, self.json_columns)
+        renderer, span_errors = PromptRenderer(self.model, formatting, self.chat_time), list[SpanError]()
         columns = {
             name: table[name].tolist() for name in ("id", *filter(None, map(get_span_column, self.range_choices)))
         }
         ranges = {choice: np.empty((len(table), 2), np.int32) for choice in self.range_choices}
 
-        def render(prompt_id: str, content: str | Messages, prefill: str | None) -> str:
-            return render_prompt(renderer, prompt_id, content, formatting.system, prefill)[0]
+        def render(row: int, content: str | Messages, prefill: str | None) -> str:
+            return renderer.render(prompt_ids[row], content, replace(formats[row], prefill=prefill or None))[0]
 
         texts, lengths, ids, ends, last_user, truncated_count = [], [], array("i"), array("i"), array("i"), 0
         for row, prompt in enumerate(
-            encode_prompts(self.model, prompt_ids, contents, formatting, self.chat_time, prefills)
+            encode_prompts(self.model, prompt_ids, contents, formatting, self.chat_time, formats)
         ):
             texts.append(prompt.text)
             lengths.append(len(prompt.ids))
@@ -67,8 +61,13 @@ class TokenTableBuilder:
             truncated_count += prompt.truncated
             for choice, positions in ranges.items():
                 cells = {name: values[row] for name, values in columns.items()}
-                locator = SpanLocator(cells, contents[row], prefills[row], prompt, partial(render, prompt_ids[row]))
-                positions[row] = locator.find_token_range(choice)
+                locator = SpanLocator(cells, contents[row], formats[row].prefill, prompt, partial(render, row))
+                try:
+                    positions[row] = locator.find_token_range(choice)
+                except SpanError as error:
+                    span_errors.append(error.with_traceback(None))
+        if span_errors:
+            raise combine_span_errors(span_errors)
         ids_array, ends_array, last_user_array = (np.asarray(values, np.int32) for values in (ids, ends, last_user))
         text_array, offsets = np.array(texts, dtype=object), compute_offsets(lengths)
         return TokenTable(text_array, ids_array, ends_array, offsets, last_user_array, ranges), truncated_count
@@ -77,7 +76,8 @@ class TokenTableBuilder:
         """Locate new token choices in stored prompts, by rendering `table`, the stored prompt table, again."""
         if not (choices := [choice for choice in self.range_choices if choice not in stored.ranges]):
             return stored
-        tokens, _ = replace(self, range_choices=choices).build(table, _parse_stored_chats(table, chat_columns))
+        chats = _parse_stored_chats(table, chat_columns, self.is_legacy)
+        tokens, _ = replace(self, range_choices=choices).build(table, chats)
         for row, prompt_id in enumerate(table["id"]):
             if tokens.get_ids(row) != stored.get_ids(row):
                 raise InputError(
@@ -87,26 +87,11 @@ class TokenTableBuilder:
         return replace(stored, ranges=stored.ranges | tokens.ranges)
 
 
-def _fill_prefills(prefill: str | None, table: pd.DataFrame) -> list[str | None]:
-    if prefill is None or not (fields := find_prefill_fields(prefill, table.columns)):
-        return [prefill] * len(table)
-    filled, offset = pd.Series("", table.index, dtype=object), 0
-    for field in fields:
-        if len(empty_ids := table["id"][table[field.column].str.strip() == ""]):
-            raise InputError(
-                f"Prompt {empty_ids.iloc[0]!r} has no value in column {field.column!r}, which --prefill names. "
-                "Fill it in, or remove the row."
-            )
-        filled, offset = filled + prefill[offset : field.start] + table[field.column].astype(object), field.stop
-    return (filled + prefill[offset:]).tolist()
-
-
-def _parse_stored_chats(table: pd.DataFrame, chat_columns: Collection[str]) -> dict[int, Messages]:
+def _parse_stored_chats(table: pd.DataFrame, chat_columns: Collection[str], is_legacy: bool) -> dict[int, Messages]:
     """The prompt table holds a conversation as JSON, and renames a source column `text`."""
     chats = {}
     for column in table.columns.intersection(["source_text" if name == "text" else name for name in chat_columns]):
         for row, cell in enumerate(table[column]):
-            with suppress(RecursionError, ValueError):  # the cell is plain text
-                if isinstance(items := json.loads(cell), list) and items and all(map(is_message, items)):
-                    chats[row] = normalize_messages(items, f"row {row}")
+            if messages := parse_messages(cell, f"Stored row {row}", is_legacy=is_legacy):
+                chats[row] = messages
     return chats

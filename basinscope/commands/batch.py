@@ -1,7 +1,6 @@
 """`batch`: many commands in one process, which share the loaded model and the open stores."""
 
 import os
-import shlex
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ import basinscope
 from basinscope.commands.groups import root_group
 from basinscope.commands.invocation import Invocation
 from basinscope.commands.registration import parse_only
+from basinscope.commands.shell_words import split_commands
 from basinscope.core.errors import BasinscopeError, InputError, summarize_error
 from basinscope.core.outputs import check_output_paths, expand_user, resolve_path
 from basinscope.model import ModelCache, current_model_cache
@@ -30,7 +30,7 @@ _SAE_LOADING_COMMANDS = {"sae encode", "sae train"}
 
 @root_group.command(epilog="Example: basinscope batch commands.txt")
 def batch(
-    file: Annotated[str, Argument(metavar="FILE", help="One command per line, without basinscope. - is stdin.")],
+    file: Annotated[str, Argument(metavar="FILE", help="One command per line. - is stdin.")],
 ) -> None:
     """Run many commands in one process, loading the model and the stores once. Validates every line first."""
     for _ in _execute_batch(file, is_quiet=False):
@@ -43,8 +43,8 @@ def run_batch(source: BatchSource) -> ResultList:
     Parameters
     ----------
     source
-        A UTF-8 file, `"-"` for stdin, or a list of lines. Each line is a command without the word `basinscope`, quoted
-        as in a POSIX shell. No shell runs it. Every line is validated before the first one runs.
+        A UTF-8 file, `"-"` for stdin, or a list of lines. Each line is a command, with or without `basinscope`,
+        quoted as in a POSIX shell. No shell runs it. Every line is validated before the first one runs.
 
     Returns
     -------
@@ -60,9 +60,9 @@ def run_batch(source: BatchSource) -> ResultList:
 
 
 def _execute_batch(source: BatchSource, *, is_quiet: bool) -> Iterator[Result]:
-    invocations = _parse_lines(_read_lines(source))
+    invocations = _parse_commands(_read_commands(source))
     planned_paths: list[Path] = []
-    for line_number, invocation in invocations.items():
+    for line_number, invocation in invocations:
         with _annotate_errors(line_number):
             invocation.check_outputs(planned_paths)
             _check_inputs_exist(invocation, planned_paths)
@@ -71,7 +71,7 @@ def _execute_batch(source: BatchSource, *, is_quiet: bool) -> Iterator[Result]:
         planned_paths += map(resolve_path, invocation.outputs.values())
     stores, models = _StoreCache(), ModelCache()
     try:
-        for line_number, invocation in invocations.items():
+        for line_number, invocation in invocations:
             uses_cluster = invocation.options.get("workers") or invocation.options.get("scheduler")
             if uses_cluster or invocation.command_name in _SAE_LOADING_COMMANDS:
                 models.unload()  # the command needs the memory that it would have in its own process
@@ -83,51 +83,37 @@ def _execute_batch(source: BatchSource, *, is_quiet: bool) -> Iterator[Result]:
         models.unload()
 
 
-def _read_lines(source: BatchSource) -> Sequence[str]:
+def _read_commands(source: BatchSource) -> list[tuple[int, list[str]]]:
+    """Each command's line number, counted from 1, and its arguments."""
     if not isinstance(source, str | os.PathLike):
-        return list(source)
+        return [
+            (number, arguments)
+            for number, line in enumerate(source, 1)
+            for _, arguments in split_commands(line, number)
+        ]
     try:
         content = sys.stdin.buffer.read() if source == "-" else Path(expand_user(source)).read_bytes()
-        return [line.decode("utf-8-sig") for line in content.splitlines()]
+        text = "\n".join(line.decode("utf-8-sig") for line in content.splitlines())
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot read {source} ({summarize_error(error)}). Give a UTF-8 file of commands.") from error
+    return list(split_commands(text))
 
 
-def _parse_lines(lines: Sequence[str]) -> dict[int, Invocation]:
-    """Map line numbers, counted from 1, to their commands."""
-    root_command, invocations = get_command(root_group), {}
-    for line_number, line in enumerate(lines, 1):
+def _parse_commands(commands: Sequence[tuple[int, list[str]]]) -> list[tuple[int, Invocation]]:
+    root_command, invocations = get_command(root_group), []
+    for line_number, words in commands:
         with _annotate_errors(line_number), parse_only.set(True):
-            if not (arguments := _split_line(line)):
-                continue
-            if arguments[0] in ("basinscope", "batch") or arguments[0].startswith("-"):
+            arguments = words[1:] if words[0] == "basinscope" and len(words) > 1 else words
+            if arguments[0] == "batch" or arguments[0].startswith("-"):
                 raise InputError(f"A line cannot start with {arguments[0]!r}. Start with a command, such as analyze.")
             try:
-                invocations[line_number] = root_command.main(
-                    arguments, "basinscope", standalone_mode=False, help_option_names=[]
-                )
+                invocation = root_command.main(arguments, "basinscope", standalone_mode=False, help_option_names=[])
+                invocations.append((line_number, invocation))
             except TyperException as error:
                 raise InputError(error.format_message().strip().partition("\n")[0]) from error
     if not invocations:
         raise InputError("The batch has no commands. Write one per line, such as: info run.zarr")
     return invocations
-
-
-def _split_line(line: str) -> list[str]:
-    """Split into arguments. As in a shell, `#` starts a comment only at the start of an unquoted word."""
-    lexer = shlex.shlex(line, posix=True)
-    lexer.whitespace_split, lexer.commenters = True, ""
-    if os.name == "nt":  # a backslash is the path separator
-        lexer.escape = ""
-    arguments: list[str] = []
-    try:
-        while not line[lexer.instream.tell() :].lstrip().startswith("#"):  # type: ignore[attr-defined]
-            if (argument := lexer.get_token()) is None:
-                break
-            arguments.append(argument)
-    except ValueError as error:
-        raise InputError(f"{error}. Write each command on one line, and close its quotes.") from error
-    return arguments
 
 
 def _check_inputs_exist(invocation: Invocation, planned_paths: Sequence[Path]) -> None:

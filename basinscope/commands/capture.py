@@ -27,7 +27,8 @@ class _CaptureOptions(FormattingOptions, LoadingOptions, total=False):
     tokens: Annotated[
         list[str] | None,
         Option(
-            help="last, -N, last-user, mean, all, response, generated, span:COLUMN or span-end:COLUMN. Repeatable.",
+            help="last, -N, last-user, mean, all, response, generated, span:COLUMN or span-end:COLUMN. A span may end "
+            "in :first or :last. Repeatable.",
             show_default="last and mean",
         ),
     ]

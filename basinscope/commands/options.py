@@ -160,7 +160,7 @@ class FormattingOptions(TypedDict, total=False):
     text_column: TextColumn
     template: Annotated[str | None, Option(help='Build the text from columns: "The capital of {country} is".')]
     chat: Annotated[bool, Option("--chat", help="Apply the model's chat template.")]
-    system: Annotated[str | None, Option(help="The system message, with --chat.")]
+    system: Annotated[str | None, Option(help="The system message, with --chat. {NAME} is that column's value.")]
     prefill: Annotated[
         str | None, Option(help="The start of the assistant's message, with --chat. {NAME} is that column's value.")
     ]

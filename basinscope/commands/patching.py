@@ -32,7 +32,7 @@ class _PatchOptions(MetricOptions, SessionOptions, total=False):
         ),
     ]
     answer_prefix: Annotated[
-        str | None, Option(metavar="TEXT", help="The text before each answer.", show_default="a space between words")
+        str | None, Option(metavar="TEXT", help="The text before each answer.", show_default="a space, if likelier")
     ]
     source_column: Annotated[
         str | None, Option(metavar="COLUMN", help="Pair each prompt with the source whose id it has in this column.")

@@ -62,7 +62,7 @@ class _SweepOptions(_LayerOptions, total=False):
     ]
     against_column: Annotated[str | None, Option(metavar="COLUMN", help="The answer to compare it with.")]
     answer_prefix: Annotated[
-        str | None, Option(metavar="TEXT", help="The text before each answer.", show_default="a space between words")
+        str | None, Option(metavar="TEXT", help="The text before each answer.", show_default="a space, if likelier")
     ]
     kl: Annotated[
         bool | None,

@@ -68,4 +68,6 @@ def _print_summary(summary: Mapping[str, Any]) -> None:
             print_table(value)
         else:
             text = f"{value:,} ({value / 1e9:,.3f} GB)" if key.endswith("bytes") else format_value(value)
+            if key.startswith("example") or key == "options":  # a backslash and an n must not look like a line break
+                text = text.replace("\\", "\\\\")
             print(escape_control_characters(f"{key}: {text}", 1_500 if key.startswith("example") else 200))

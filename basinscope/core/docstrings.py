@@ -53,13 +53,14 @@ prompt_file
 text_column
     The column that holds the prompts' text. None selects `text` or `prompt`.
 template
-    A format string that builds each prompt from its columns, such as `"The capital of {country} is"`.
+    Builds each prompt from its columns, as in `"The capital of {country} is"`. A field may be a path, such as
+    `{fact.subject}` or `{choices[0]}`. `{{` and `}}` are literal braces.
 chat
     Apply the model's chat template.
 system
-    The system message. It requires `chat`.
+    The system message, with fields as in `template`. None selects a `system` column. It requires `chat`.
 prefill
-    The start of the assistant's message, in which `{NAME}` is the row's value of column NAME. It requires `chat`.
+    The start of the assistant's message, with fields as in `template`. It requires `chat`.
 chat_options
     Variables for the chat template, such as `{"enable_thinking": False}`.
 truncate

@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-import pandas as pd
 
 from basinscope.core.errors import InputError
 from basinscope.core.hub import is_pinned_name
@@ -20,10 +19,10 @@ from basinscope.injection.replay import check_model, is_imported, measure_replay
 from basinscope.model import AdapterSource, load_model
 from basinscope.model.chat_template import Messages
 from basinscope.model.checkpoint import Repository
-from basinscope.model.formatting import PromptFormat, create_renderer, encode_prompts, get_shared_prefill
+from basinscope.model.formatting import PromptFormat, RowFormatter, create_renderer, encode_prompts
 from basinscope.model.metadata_cache import read_metadata, write_metadata
 from basinscope.model.requests import Request, Response
-from basinscope.prompts.table import read_prompts
+from basinscope.prompts.fields import FieldTemplate, uses_legacy_rendering
 from basinscope.store.chat_time import get_chat_time
 from basinscope.store.opening import StoreLike, open_store
 from basinscope.store.result_cache import ResultContext
@@ -33,6 +32,7 @@ if TYPE_CHECKING:
     from basinscope.model.loading import Model
 
 _TEXT_PLACEHOLDER = "basinscope7text7placeholder"
+_CHAT_OPTIONS = ("chat", "system", "prefill", "chat_options")
 
 
 class InjectionSession:
@@ -122,16 +122,30 @@ class InjectionSession:
         pairs = zip(requests, responses, strict=True)
         return responses, [self.model.decode_continuation(request.tokens, r.new_tokens) for request, r in pairs]
 
-    def encode(self, prompts: Sequence[str | Messages], *, raw: bool = False) -> list[list[int]]:
+    @property
+    def is_legacy(self) -> bool:
+        """Whether new prompts are rendered as in releases up to 0.3.0, which captured the stored ones."""
+        return uses_legacy_rendering(self.store.provenance)
+
+    @cached_property
+    def stored_format(self) -> PromptFormat:
+        """The chat settings of the store's capture, with their fields not filled in."""
+        options = self.store.manifest.options
+        return PromptFormat(**{key: options[key] for key in _CHAT_OPTIONS if key in options})
+
+    @cached_property
+    def formatter(self) -> RowFormatter:
+        return RowFormatter(self.stored_format, self.store.manifest.columns, is_legacy=self.is_legacy)
+
+    def encode(
+        self, prompts: Sequence[str | Messages], *, raw: bool = False, row_formats: Sequence[PromptFormat] | None = None
+    ) -> list[list[int]]:
         """Return each prompt's token ids, with the chat settings of the store's capture unless `raw`."""
-        options = {} if raw else self.store.manifest.options
-        prompt_format = PromptFormat(
-            prefill=get_shared_prefill(options.get("prefill"), self.store.manifest.columns),
-            **{key: options[key] for key in ("chat", "system", "chat_options") if key in options},
-        )
+        prompt_format = PromptFormat() if raw else self.formatter.shared_format
         chat_time = self._get_chat_time(prompt_format) if prompt_format.chat and prompts else None
         names = [str(prompt)[:40] for prompt in prompts]
-        return [prompt.ids for prompt in encode_prompts(self.model, names, prompts, prompt_format, chat_time)]
+        encoded = encode_prompts(self.model, names, prompts, prompt_format, chat_time, row_formats)
+        return [prompt.ids for prompt in encoded]
 
     def _get_chat_time(self, prompt_format: PromptFormat) -> datetime | None:
         """Return the time at which the store's prompts were rendered, if the chat template reads the clock."""
@@ -155,11 +169,13 @@ class InjectionSession:
         template = self.store.manifest.options.get("template")
         if not template or not texts:
             return list(texts), []
-        try:
-            table = read_prompts(pd.DataFrame({"text": [_TEXT_PLACEHOLDER]}), template=template).table
-            prefix, suffix = table["text"].iloc[0].split(_TEXT_PLACEHOLDER)
-        except ValueError:  # the template has other fields, or repeats this one
+        parts = []
+        with suppress(InputError):  # the template has other fields
+            parsed = FieldTemplate.parse("--template", template, ["text"], is_legacy=self.is_legacy)
+            parts = parsed.fill({"text": _TEXT_PLACEHOLDER}, "A prompt").split(_TEXT_PLACEHOLDER)
+        if len(parts) != 2:
             return list(texts), ["The store's --template has other fields than one {text}, so prompts ran as given."]
+        prefix, suffix = parts
         is_filled = [text.startswith(prefix) and text.endswith(suffix) for text in texts]
         return [text if filled else prefix + text + suffix for text, filled in zip(texts, is_filled, strict=True)], []
 

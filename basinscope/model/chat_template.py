@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime, timedelta
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, meta, nodes
@@ -23,6 +23,11 @@ _RESERVED_VARIABLES = {"messages", "add_generation_prompt", "raise_exception", "
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _REASONING_START, _REASONING_END = "<think>", "</think>"
 _MAX_STORE_AGE_DAYS = 3_650
+_PROBE_ROLES = {"user": ("user",), "system": ("system", "user"), "assistant": ("user", "assistant")}
+_BOOLEAN_SPELLINGS = {
+    **dict.fromkeys(("1", "true", "yes", "y", "on", "enable", "enabled"), True),
+    **dict.fromkeys(("0", "false", "no", "n", "off", "disable", "disabled", "none", ""), False),
+}
 
 
 class ChatRenderer:
@@ -31,10 +36,11 @@ class ChatRenderer:
     ) -> None:
         """`options` are template variables, apart from `chat_template`, which selects a template by name."""
         self._options = {name: value for name, value in options.items() if name != "chat_template"}
-        self._template, self._variable_names = _compile_template(_select_template(source, options))
+        self._template, self._variable_names, self._boolean_names = _compile_template(_select_template(source, options))
         self._context = {"tools": None, "documents": None, **special_tokens, **self._options}
         self._settable_names = self._variable_names - _RESERVED_VARIABLES
         self._time = time
+        self._needs_parts = cache(self._probe_content_parts)
         # Prompts that differ only in their text have the same marked conversation.
         self._render_json = lru_cache(256)(lambda messages_json: self._render_messages(json.loads(messages_json)))
 
@@ -50,11 +56,29 @@ class ChatRenderer:
                 f"variable that the template reads: {accepted}."
             )
 
+    def check_boolean_options(self) -> None:
+        """Refuse a value such as 0 or "no" that the template would read as the opposite boolean, or as neither."""
+        for name, value in self._options.items():
+            if isinstance(value, bool):
+                continue
+            part_roles = ["user"] if self._needs_parts("user") else []
+            given, if_true, if_false = (
+                self._render_probe(["user"], part_roles, **{name: item}) for item in (value, True, False)
+            )
+            expected = _BOOLEAN_SPELLINGS.get(str(value).strip().casefold())
+            is_opposite = expected is not None and given == (if_false if expected else if_true)
+            is_neither = expected is None and name in self._boolean_names and given in (if_true, if_false)
+            if if_true != if_false and (is_opposite or is_neither):
+                raise InputError(
+                    f"The chat template would read --chat-option {name}={value} as {str(given == if_true).lower()}. "
+                    f"Pass {name}=true or {name}=false."
+                )
+
     def render_prompt(self, prompt_id: str, messages: Messages, prefill: str | None) -> tuple[str, int]:
         """Return the text to tokenize, and the character at which the last user message ends, or 0 if unknown."""
         if prefill and messages[-1]["role"] == "assistant":
             raise InputError(f"Prompt {prompt_id!r} ends with an assistant message. Remove it, or leave out --prefill.")
-        user_index = max(index for index, message in enumerate(messages) if message["role"] == "user")
+        user_index = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=-1)
         try:
             text = self._render_messages(messages)
             # Templates trim and rewrite text, so a message is located by rendering a marker in its place.
@@ -120,12 +144,41 @@ class ChatRenderer:
         rendered_with_answer = self._render_messages([*messages, {"role": "assistant", "content": answer_marker}])
         return rendered_with_answer.removesuffix(answer_marker) + prefill
 
+    def _probe_content_parts(self, role: str) -> bool:
+        """Whether the template renders the content of `role` only as a list of parts, as multimodal ones may."""
+        if role not in _PROBE_ROLES:
+            return self._needs_parts("user")
+        roles, marker = _PROBE_ROLES[role], _MARKER.format(role)
+        part_roles = ["user"] if role != "user" and self._needs_parts("user") else []
+        as_text, as_parts = self._render_probe(roles, part_roles), self._render_probe(roles, [*part_roles, role])
+        return marker not in as_text and marker in as_parts
+
+    def _render_probe(self, roles: Sequence[str], part_roles: Collection[str] = (), /, **options: Any) -> str:
+        """Render a marker for each role. Empty if the template raises."""
+        messages = [
+            _normalize_message({"role": role, "content": _MARKER.format(role)}, role in part_roles) for role in roles
+        ]
+        try:
+            return self._run_template(messages, roles[-1] != "assistant", self._time.strftime, options)
+        except Exception:  # a template can raise any exception
+            return ""
+
     def _render_template(
         self, messages: Messages, add_generation_prompt: bool, strftime_now: Callable[[str], str]
     ) -> str:
+        messages = [_normalize_message(message, self._needs_parts(message["role"])) for message in messages]
+        return self._run_template(messages, add_generation_prompt, strftime_now, {})
+
+    def _run_template(
+        self,
+        messages: Messages,
+        add_generation_prompt: bool,
+        strftime_now: Callable[[str], str],
+        options: Mapping[str, Any],
+    ) -> str:
         return self._template.render(
-            self._context,
-            messages=[_normalize_message(message) for message in messages],
+            {**self._context, **options},
+            messages=messages,
             add_generation_prompt=add_generation_prompt,
             raise_exception=_raise_template_error,
             strftime_now=strftime_now,
@@ -139,9 +192,11 @@ def _mark_messages(messages: Messages, indices: Sequence[int]) -> Messages:
     ]
 
 
-def _normalize_message(message: dict[str, Any]) -> dict[str, Any]:
+def _normalize_message(message: dict[str, Any], as_parts: bool) -> dict[str, Any]:
     """As transformers does: drop null values, and provide the reasoning under both keys that templates read."""
     message = {key: value for key, value in message.items() if value is not None}
+    if as_parts and "content" in message:
+        message["content"] = [{"type": "text", "text": message["content"]}]
     reasoning = next((message[key] for key in _REASONING_KEYS if key in message), None)
     return message if reasoning is None else {"thinking": reasoning, **message, "reasoning_content": reasoning}
 
@@ -174,14 +229,17 @@ class _GenerationTag(Extension):
 
 
 @lru_cache(16)
-def _compile_template(source: str) -> tuple[Template, set[str]]:
-    """Return the template and the names of the variables that it reads."""
+def _compile_template(source: str) -> tuple[Template, set[str], set[str]]:
+    """Return the template, the names of the variables that it reads, and those that it tests with `is false`."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = _dump_json
     try:
-        return environment.from_string(source), meta.find_undeclared_variables(environment.parse(source))
+        tree = environment.parse(source)
+        tested = (test.node for test in tree.find_all(nodes.Test) if test.name in ("true", "false"))
+        boolean_names = {node.name for node in tested if isinstance(node, nodes.Name)}
+        return environment.from_string(source), meta.find_undeclared_variables(tree), boolean_names
     except TemplateError as error:
         raise InputError(
             f"The chat template is invalid: {summarize_error(error)}. Fix it, or leave out --chat."

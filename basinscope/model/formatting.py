@@ -1,22 +1,27 @@
 """Converts a prompt's text or messages to the model's input tokens."""
 
+import json
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import lru_cache
 from itertools import batched
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from basinscope.core.errors import InputError
 from basinscope.model.chat_template import ChatRenderer, Messages, TemplateSource
+from basinscope.prompts.fields import FieldTemplate, decode_json, resolve_field
 
 if TYPE_CHECKING:
+    import pandas as pd
     from tokenizers import Tokenizer
 
 _BATCH_SIZE = 1_024
+_SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 
 type TokenizedText = tuple[list[int], np.ndarray]
 """A text's token ids, and the int32 character offset at which each token ends."""
@@ -63,28 +68,89 @@ class EncodedPrompt:
     truncated: bool = False
 
 
-class PrefillField(NamedTuple):
-    """`prefill[start:stop]` is `{column}`."""
+class RowFormatter:
+    """Gives each row its own `PromptFormat`: the fields of `--system` and `--prefill` filled in, and its tools."""
 
-    start: int
-    stop: int
-    column: str
+    def __init__(self, formatting: PromptFormat, columns: Collection[str], *, is_legacy: bool = False) -> None:
+        self._is_legacy, system, self.notes = is_legacy, formatting.system, list[str]()
+        chat_columns = columns if formatting.chat and not is_legacy else ()
+        system_field = next(filter(None, (resolve_field(name, chat_columns) for name in _SYSTEM_COLUMNS)), None)
+        if system_field and system is None:
+            system = f"{{{system_field.column}}}"
+            self.notes.append(f"Used column {system_field.column!r} as each prompt's system message.")
+        self._system, self._prefill = (
+            None if text is None else FieldTemplate.parse(option, text, columns, is_legacy=is_legacy)
+            for option, text in (("--system", system), ("--prefill", formatting.prefill))
+        )
+        if system_field and self._system and not self._system.fields:
+            self.notes.append(f"--system is used instead of column {system_field.column!r}.")
+        literal_names = re.findall(r"\{([^{}]+)\}", self._prefill.literal_text) if self._prefill else []
+        self.notes += [
+            f"--prefill has the literal text {{{name}}}. For the column's value in braces, write {{{{{{{name}}}}}}}."
+            for name in literal_names
+            if resolve_field(name, chat_columns)
+        ]
+        self._tools = None if "tools" in formatting.chat_options else resolve_field("tools", chat_columns)
+        self.has_system_fields = bool(self._system and self._system.fields)
+        self.has_prefill_fields = bool(self._prefill and self._prefill.fields)
+        shared_prefill = self._prefill and self._prefill.prefix
+        self.shared_format = replace(
+            formatting,
+            system=None if self.has_system_fields else self._system and self._system.prefix,
+            prefill=shared_prefill.rstrip(" ") if shared_prefill and self.has_prefill_fields else shared_prefill,
+        )
+        """For a prompt with no columns. Its prefill ends before the first field, whose token takes the space."""
+
+    def fill_rows(self, table: pd.DataFrame, json_columns: Collection[str] = ()) -> list[PromptFormat]:
+        """`json_columns` are those whose text stands for lists and objects."""
+        fields = [field for template in (self._system, self._prefill) if template for field in template.fields]
+        if not (columns := {field.column for field in (*fields, self._tools) if field}):
+            return [self.shared_format] * len(table)
+        decoded_columns = () if self._is_legacy else columns.intersection(json_columns)
+        return [
+            self._fill_row(row | {name: decode_json(row[name]) for name in decoded_columns}, f"Prompt {prompt_id!r}")
+            for prompt_id, row in zip(table["id"], table[list(columns)].to_dict("records"), strict=True)
+        ]
+
+    def _fill_row(self, row: dict[Any, Any], location: str) -> PromptFormat:
+        system, prefill = (template and template.fill(row, location) for template in (self._system, self._prefill))
+        if self.has_system_fields and not (system and system.strip()):
+            system = None
+        options = self.shared_format.chat_options
+        tools = decode_json(row[self._tools.column]) if self._tools else None
+        if tools and isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools):
+            options = {**options, "tools": tools}
+        return replace(self.shared_format, system=system, prefill=prefill, chat_options=options)
 
 
-def find_prefill_fields(prefill: str, columns: Collection[str]) -> list[PrefillField]:
-    """Each `{NAME}` that names one of `columns`, ignoring case. Other braces are literal text."""
-    names = {name.casefold(): name for name in columns} | {name: name for name in columns}
-    return [
-        PrefillField(*match.span(), column)
-        for match in re.finditer(r"\{([^{}]+)\}", prefill)
-        if (column := names.get(match[1]) or names.get(match[1].casefold()))
-    ]
+class PromptRenderer:
+    """Renders prompts with their own `PromptFormat`. `chat_time` is what the chat template's clock reads."""
 
+    def __init__(self, model: TokenizerLike, formatting: PromptFormat, chat_time: datetime | None) -> None:
+        chat_time = chat_time or datetime.now()
 
-def get_shared_prefill(prefill: str | None, columns: Collection[str]) -> str | None:
-    """The prefill of a prompt that has no columns: the text before the first field, whose token takes the space."""
-    fields = find_prefill_fields(prefill or "", columns)
-    return prefill[: fields[0].start].rstrip(" ") if prefill and fields else prefill
+        @lru_cache(64)
+        def get_renderer(tools_json: str) -> ChatRenderer:
+            options = formatting.chat_options | json.loads(tools_json)
+            return create_renderer(model, replace(formatting, chat_options=options), chat_time)
+
+        self._get_renderer, self._shared_options = get_renderer, formatting.chat_options
+
+    def render(self, prompt_id: str, prompt: str | Messages, formatting: PromptFormat) -> tuple[str, int]:
+        """Return the text to tokenize, and the character at which the last user message ends, or 0 if unknown."""
+        if not formatting.chat:
+            return str(prompt), 0
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if formatting.system is not None and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": formatting.system}, *messages]
+        elif formatting.system not in (None, messages[0]["content"]):
+            raise InputError(
+                f"Prompt {prompt_id!r} has its own system message, and another from --system or a system column. "
+                "Remove one."
+            )
+        options = formatting.chat_options
+        tools_json = "{}" if options == self._shared_options else json.dumps({"tools": options["tools"]})
+        return self._get_renderer(tools_json).render_prompt(prompt_id, messages, formatting.prefill)
 
 
 def tokenize_batch(tokenizer: Tokenizer, texts: list[str], add_special_tokens: bool) -> list[TokenizedText]:
@@ -117,21 +183,18 @@ def encode_prompts(
     prompts: Sequence[str | Messages],
     formatting: PromptFormat,
     chat_time: datetime | None = None,
-    prefills: Sequence[str | None] | None = None,
+    row_formats: Sequence[PromptFormat] | None = None,
 ) -> Iterator[EncodedPrompt]:
     """A prompt starts with the tokenizer's BOS exactly once, and never gets the EOS that a tokenizer appends.
 
-    `prefills` has each prompt's own prefill, which replaces that of `formatting`.
+    `row_formats`, from a `RowFormatter`, replace `formatting` for each prompt.
     """
-    prefills = [formatting.prefill] * len(prompts) if prefills is None else prefills
-    renderer = create_renderer(model, formatting, chat_time) if formatting.chat else None
-    prefix_ids = [] if renderer else get_added_token_ids(model)[0]  # a chat template writes its own BOS
+    row_formats = [formatting] * len(prompts) if row_formats is None else row_formats
+    renderer = PromptRenderer(model, formatting, chat_time)
+    prefix_ids = [] if formatting.chat else get_added_token_ids(model)[0]  # a chat template writes its own BOS
     prefix_ends = np.zeros(len(prefix_ids), np.int32)
-    for batch in batched(zip(ids, prompts, prefills, strict=True), _BATCH_SIZE, strict=False):
-        rendered = [
-            render_prompt(renderer, prompt_id, prompt, formatting.system, prefill)
-            for prompt_id, prompt, prefill in batch
-        ]
+    for batch in batched(zip(ids, prompts, row_formats, strict=True), _BATCH_SIZE, strict=False):
+        rendered = [renderer.render(*arguments) for arguments in batch]
         tokenized = model.tokenize([text for text, _ in rendered], add_special_tokens=False)
         for (prompt_id, *_), (text, user_end), (token_ids, ends) in zip(batch, rendered, tokenized, strict=True):
             if token_ids[: len(prefix_ids)] != prefix_ids:
@@ -141,20 +204,6 @@ def encode_prompts(
             ends = np.maximum.accumulate(ends, dtype=np.int32)
             encoded = EncodedPrompt(text, token_ids, ends, find_token_ending_at(ends, user_end))
             yield _fit_to_context(prompt_id, encoded, model.context, formatting)
-
-
-def render_prompt(
-    renderer: ChatRenderer | None, prompt_id: str, prompt: str | Messages, system: str | None, prefill: str | None
-) -> tuple[str, int]:
-    """Return the text to tokenize, and the character at which the last user message ends, or 0 if unknown."""
-    if renderer is None:
-        return str(prompt), 0
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if system is not None:
-        if messages[0]["role"] == "system":
-            raise InputError(f"Prompt {prompt_id!r} has its own system message. Remove it, or leave out --system.")
-        messages = [{"role": "system", "content": system}, *messages]
-    return renderer.render_prompt(prompt_id, messages, prefill)
 
 
 def find_token_ending_at(ends: np.ndarray, offset: int) -> int:

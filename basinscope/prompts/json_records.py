@@ -109,13 +109,21 @@ def _convert_object(content: dict[str, Any], header_names: Collection[str]) -> R
             keys = dict.fromkeys(key for column in values for key in column)
             rows = [{name: column.get(key) for name, column in content.items()} for key in keys]
         return _convert_rows(rows, header_names, "item")
+    named_lists = {key: items for key, items in lists.items() if has_any_name([key], header_names)}
     if len(lists) == len(content):
         return _convert_lists(content, header_names)
-    if has_text_key and not has_any_name(lists, header_names):
+    if has_any_name(content.keys() - lists.keys(), header_names):
         return _convert_rows([content], header_names, "item")
+    if named_lists or len(lists) == 1:  # the prompts, beside a description of the file
+        length = len(next(iter((named_lists or lists).values())))
+        columns = {key: items for key, items in lists.items() if key in named_lists or len(items) == length}
+        records = _convert_lists(columns, header_names)
+        ignored = [key for key in content if key not in columns]
+        records.notes.append(f"read {format_choices(columns, 5)}, and ignored {format_choices(ignored, 5)}.")
+        return records
     raise InputError(
-        f"the values of {format_choices(content, 5)} have different types. Save only the list of prompts, "
-        "an object of columns or an object of splits."
+        f"the values of {format_choices(content, 5)} have different types. Name the list of prompts with "
+        "--text-column, or save only that list."
     )
 
 

@@ -11,7 +11,9 @@ import pandas as pd
 
 from basinscope.core import limits
 from basinscope.core.errors import InputError, format_choices
-from basinscope.prompts.conversations import CONVERSATION_COLUMNS, Message, normalize_messages
+from basinscope.prompts.conversations import CONVERSATION_COLUMNS, Message, parse_messages
+from basinscope.prompts.fields import FieldTemplate, list_field_names
+from basinscope.prompts.generated_rows import GENERATED_TEMPLATE, convert_generated_rows, has_generated_rows
 from basinscope.prompts.header_detection import Records, is_blank
 from basinscope.prompts.readers import read_records
 from basinscope.prompts.selection import describe_spelling_variants, find_column
@@ -21,11 +23,11 @@ type PromptSource = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | 
 
 _TEXT_NAMES = ("text", "prompt")
 _KNOWN_NAMES = ("id", "group", "messages", *_TEXT_NAMES)
+_NO_FIELD_ERROR = '--template names no column. Put one in braces, as in "The capital of {country} is".'
 _INVISIBLE_PATTERNS = {
     "ends in a space or tab": r"[ \t]$",
     "has a no-break space, zero-width space or control character": "[\xa0\u200b\ufeff\\x00-\\x08\\x0e-\\x1f]",
 }
-_TEMPLATE_FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 
 
 @dataclass
@@ -35,6 +37,10 @@ class PromptTable:
     """The messages of each prompt that is a conversation, by row index."""
     chat_columns: set[str] = field(default_factory=set)
     """The columns that `chats` were read from."""
+    json_columns: set[str] = field(default_factory=set)
+    """The columns whose lists and objects `table` holds as JSON."""
+    is_legacy: bool = False
+    """Whether rows are rendered as in releases up to 0.3.0, for a store that one of them started."""
     has_ids: bool = False
     empty_rows: int = 0
     notes: list[str] = field(default_factory=list)
@@ -47,18 +53,20 @@ def read_prompts(
     template: str | None = None,
     chat: bool = False,
     needs_text: bool = True,
+    is_legacy: bool = False,
 ) -> PromptTable:
     if template is not None and text_column is not None:
         raise InputError("--template builds the text from columns, so it cannot be combined with --text-column.")
-    if template is not None and not _parse_template_fields(template):
-        raise InputError('--template names no column. Put one in braces, as in "The capital of {country} is".')
+    if template is not None and not list_field_names(template):
+        raise InputError(_NO_FIELD_ERROR)
     text_names = [text_column] if text_column else [*_TEXT_NAMES, *CONVERSATION_COLUMNS]
     if template:
-        text_names = _parse_template_fields(template)
+        text_names = list_field_names(template)
     header_names = {name.strip().casefold() for name in (*text_names, *(() if needs_text else _KNOWN_NAMES))}
+    header_names |= set(_TEXT_NAMES if template else ())  # a file may have text instead of the template's columns
     files = _read_sources(source, header_names)
-    prompts, rows, fallback_ids = PromptTable(pd.DataFrame()), list[dict[str, str]](), dict[int, str]()
-    text_columns = set[str]()
+    prompts = PromptTable(pd.DataFrame(), is_legacy=is_legacy)
+    rows, fallback_ids, text_columns = list[dict[str, str]](), dict[int, str](), set[str]()
     uses_template = [bool(template) and _has_any_column(records, text_names) for records in files]
     for records, has_template_column in zip(files, uses_template, strict=True):
         name = records.source_name
@@ -69,8 +77,13 @@ def read_prompts(
             prompts.notes.append(
                 f"{records.file_name} has none of the template's columns, so its text is used as it is."
             )
+        file_template = None if is_plain_text else template
+        if needs_text and not is_legacy and has_generated_rows(records):
+            is_default = file_template is None and text_column is None
+            convert_generated_rows(records, as_messages=is_default and chat)
+            file_template = GENERATED_TEMPLATE if is_default and not chat else file_template
         try:
-            builder = _RowBuilder(records, text_column, None if is_plain_text else template, chat, needs_text)
+            builder = _RowBuilder(records, text_column, file_template, chat, needs_text, is_legacy)
             for location, record in records.rows:
                 row, messages = builder.build_row(location, record)
                 if messages:
@@ -82,8 +95,9 @@ def read_prompts(
                     row["group"] = records.file_stem
                 rows.append(row)
         except InputError as error:
-            raise InputError(f"{name}: {error}") from error
+            raise type(error)(f"{name}: {error}") from error
         text_columns |= builder.text_columns
+        prompts.json_columns |= builder.json_columns
         prompts.has_ids |= "id" in builder.columns
         prompts.empty_rows += records.empty_rows
         prompts.notes += [f"{records.file_name}: {note}" for note in records.notes]
@@ -102,7 +116,7 @@ def read_prompts(
         raise InputError(
             f"Duplicate ids: {format_choices(duplicate_ids, 5)}. Give each prompt a unique id, or drop the id column."
         )
-    label_columns = [name for name in columns if name not in prompts.chat_columns | text_columns]
+    label_columns = [name for name in columns if name not in prompts.json_columns | prompts.chat_columns | text_columns]
     prompts.notes += describe_spelling_variants(prompts.table, label_columns)
     prompts.notes += _describe_invisible_characters(prompts.table)
     return prompts
@@ -137,24 +151,33 @@ def _has_any_column(records: Records, names: Sequence[str]) -> bool:
     return any(name.strip().casefold() in columns for name in names)
 
 
-def _parse_template_fields(template: str) -> list[str]:
-    return [name for name in _TEMPLATE_FIELD.findall(template) if name]
-
-
 class _RowBuilder:
     """Converts one file's records to rows of the table."""
 
     def __init__(
-        self, records: Records, text_column: str | None, template: str | None, chat: bool, needs_text: bool
+        self,
+        records: Records,
+        text_column: str | None,
+        template: str | None,
+        chat: bool,
+        needs_text: bool,
+        is_legacy: bool,
     ) -> None:
-        self._template, self._chat, self._needs_text = template, chat, needs_text
+        self._chat, self._needs_text, self._is_legacy = chat, needs_text, is_legacy
         self._column_names = {key: _normalize_column_name(key) for _, record in records.rows for key in record}
         self.columns = list(dict.fromkeys(self._column_names.values()))
         if len(self.columns) > limits.MAX_COLUMNS:
             raise InputError(f"it has over {limits.MAX_COLUMNS:,} columns. Remove the unused ones.")
-        self._fields = {name: find_column(self.columns, name) for name in _parse_template_fields(template or "")}
+        self._template = None
+        if template:
+            self._template = FieldTemplate.parse("--template", template, self.columns, is_legacy=is_legacy)
+        self._fields = self._template.fields if self._template else []
+        if template and not self._fields:
+            raise InputError(_NO_FIELD_ERROR)
         self.text_column = None if template else self._select_text_column(text_column)
-        self.text_columns = {self.text_column} if self.text_column else set(self._fields.values())
+        self.text_columns = {name for item in self._fields for name in (item.column, item.name)}
+        self.text_columns |= {self.text_column} if self.text_column else set()
+        self.json_columns = set[str]()
         self.has_list_cells = False
 
     def _select_text_column(self, text_column: str | None) -> str | None:
@@ -182,13 +205,20 @@ class _RowBuilder:
         row = {name: _convert_to_text(values.get(name), location) for name in self.columns}
         if "id" in row and is_blank(row["id"]):
             raise InputError(f"{location} has no id. Give it one, or drop the id column.")
+        self.json_columns.update(name for name, value in values.items() if isinstance(value, list | dict))
         messages = None
         if self._template:
-            text = _TEMPLATE_FIELD.sub(lambda match: self._substitute_field(match, values, location), self._template)
+            for item in self._fields:
+                # An optional field may be empty, but not absent.
+                if item.column not in values:
+                    raise InputError(f"{location} has no value in {item.column!r}. Fill it in, or remove the row.")
+                if item.path:  # as a column, it serves `span:` and `--by` too
+                    row[item.name] = self._template.format_field(item, values, location)
+            text = _convert_to_text(self._template.fill(values, location), location)
         elif self.text_column:
-            messages = self._parse_messages(values.get(self.text_column), location)
-            if messages:
-                text = _convert_to_text([item for item in messages if item["role"] == "user"][-1]["content"], location)
+            if messages := self._parse_messages(values.get(self.text_column), location):
+                user_messages = [item for item in messages if item["role"] == "user"]
+                text = _convert_to_text((user_messages or messages)[-1]["content"], location)
             else:
                 text = self._get_cell_text(values, self.text_column, location)
             if self.text_column in _TEXT_NAMES and row[self.text_column] == text:
@@ -199,37 +229,30 @@ class _RowBuilder:
             row[next(name for n in range(1, 99) if (name := "source_" * n + "text") not in row)] = row["text"]
         return {**row, "text": text}, messages
 
-    def _substitute_field(self, match: re.Match[str], values: Mapping[str, Any], location: str) -> str:
-        if match[1] is None:
-            return match[0][0]
-        return self._get_cell_text(values, self._fields[match[1]], location) if match[1] else match[0]
-
     def _get_cell_text(self, values: Mapping[str, Any], column: str, location: str) -> str:
         value = values.get(column)
         if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
-            self.has_list_cells, self.text_column, value = True, self.text_column or column, value[0]
+            self.has_list_cells, value = self.has_list_cells or len(value) > 1, value[0]
         if isinstance(value, list | dict):
-            raise InputError(f"{location} has a list or an object in {column!r}. Give text, or messages with --chat.")
+            raise InputError(
+                f"{location} has a list or an object in {column!r}. Name the text inside it with --template, as in "
+                f'"{{{column}.KEY}}", or give messages with a "role" and a "content", and --chat.'
+            )
         text = _convert_to_text(value, location)
-        # An optional field of a template may be empty, but not absent.
-        if self._needs_text and (column not in values if self._template else not text):
+        if self._needs_text and not text:
             raise InputError(f"{location} has no value in {column!r}. Fill it in, or remove the row.")
         return text
 
     def _parse_messages(self, value: Any, location: str) -> list[Message] | None:
         is_conversation_column = str(self.text_column).casefold() in CONVERSATION_COLUMNS
-        if is_conversation_column and isinstance(value, str) and re.match(r"\s*\[\s*\{", value):  # a CSV cell
-            try:
-                value = json.loads(value)
-            except (RecursionError, ValueError) as error:
-                raise InputError(
-                    f"{location} has invalid JSON in {self.text_column!r}. Write it with json.dumps, or use .jsonl."
-                ) from error
-            if not self._chat and self._needs_text:
-                raise InputError(f"{location} has a conversation in {self.text_column!r}. Pass --chat.")
-        if not (self._chat and isinstance(value, list) and value and all(isinstance(item, dict) for item in value)):
+        if isinstance(value, str) and not is_conversation_column and (self._is_legacy or not self._needs_text):
             return None
-        return normalize_messages(value, location)
+        messages = parse_messages(value, location, is_legacy=self._is_legacy)
+        if messages is None and is_conversation_column and re.match(r"\s*\[\s*\{", _convert_to_text(value, location)):
+            raise InputError(f'{location} needs a JSON list of messages, each with a "role" and a text "content".')
+        if messages and not self._chat and self._needs_text:
+            raise InputError(f"{location} has a conversation in {self.text_column!r}. Pass --chat.")
+        return messages if self._chat else None
 
 
 def _normalize_column_name(key: object) -> str:

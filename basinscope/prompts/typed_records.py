@@ -1,5 +1,6 @@
 """Converts tables with typed columns (DataFrames, Arrow tables and Hugging Face datasets) to records."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
@@ -7,7 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 import pandas as pd
 
-from basinscope.core.errors import InputError
+from basinscope.core.errors import InputError, summarize_error
 from basinscope.prompts.header_detection import Records
 
 _MAX_EXACT_INTEGER = 2**53
@@ -37,10 +38,31 @@ def convert_arrow_table(table: Any) -> Records:
     from pyarrow.types import is_floating
 
     columns = [
-        _convert_floats(column.to_numpy()) if is_floating(column.type) else column.to_pylist()
+        _convert_floats(column.to_numpy())
+        if is_floating(column.type)
+        else _decode_json_cells(column.to_pylist(), column.type)
         for column in table.columns
     ]
     return _convert_columns(table.column_names, columns, first_row_number=1)
+
+
+def _decode_json_cells(values: list[Any], arrow_type: Any) -> list[Any]:
+    """Arrow gives text for its JSON type, which `datasets` uses at any depth for objects whose keys differ."""
+    from pyarrow.types import is_struct
+
+    def decode_value(value: Any, value_type: Any) -> Any:
+        if value is not None and getattr(value_type, "extension_name", None) == "arrow.json":
+            return json.loads(value)
+        if value is not None and is_struct(value_type):
+            return {field.name: decode_value(value[field.name], field.type) for field in value_type}
+        if isinstance(value, list) and hasattr(value_type, "value_type"):
+            return [decode_value(item, value_type.value_type) for item in value]
+        return value
+
+    try:
+        return [decode_value(value, arrow_type) for value in values] if "arrow.json" in str(arrow_type) else values
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"a column of Arrow's JSON type holds invalid JSON ({summarize_error(error)}).") from error
 
 
 def convert_dataset(dataset: HuggingFaceDataset) -> Records:

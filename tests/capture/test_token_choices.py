@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import basinscope
 from basinscope import InputError
 from basinscope.capture.tokenization import TokenTableBuilder
-from basinscope.model.formatting import PromptFormat, get_shared_prefill
+from basinscope.model.formatting import PromptFormat
 from basinscope.store.opening import open_store
 from basinscope.store.schema.token_choices import get_choice_group_name
 from tests.support.tiny_models import CONTEXT, save_checkpoint
@@ -153,23 +153,6 @@ def test_append_refuses_a_new_token_choice_if_stored_prompts_render_differently(
     with pytest.raises(InputError, match="Stored prompt 'a' gets other tokens"):
         table = pd.DataFrame({"id": ["b"], "text": ["Hello"]})
         basinscope.capture_prompts(table, llama, tmp_path / "s", chat=True, tokens="span:text", append=True)
-
-
-@pytest.mark.parametrize(
-    ("prefill", "expected", "shared"),
-    [
-        ("It is {answer}", "It is {id}", "It is"),
-        ('{"answer": "{ANSWER}", "n": {n}}', '{"answer": "{id}", "n": {n}}', '{"answer": "'),
-        (r"\boxed{{answer}} {id}{}", r"\boxed{{id}} 0{}", "\\boxed{"),
-        ("{other} ", "{other} ", "{other} "),
-    ],
-)
-def test_prefill_fills_in_columns_once_and_keeps_other_braces(tmp_path, llama, prefill, expected, shared):
-    table = pd.DataFrame({"text": ["q"], "answer": ["{id}"]})
-    basinscope.capture_prompts(table, llama, tmp_path / "s", layer=0, chat=True, prefill=prefill)
-    store = open_store(tmp_path / "s")
-    assert store.tokens.text[0] == f"<s>[user]q</s>[assistant]{expected}"
-    assert get_shared_prefill(prefill, store.manifest.columns) == shared
 
 
 def test_span_at_the_first_token_gets_a_note(tmp_path):

@@ -98,7 +98,7 @@ def test_later_lines_see_a_replaced_store_and_archive():
         ("capture batch.txt --model m --out s --chat-option x", "KEY=VALUE"),
         ("info clusters.zarr --csv batch.txt", "is the input"),
         ("info clusters.zarr > redirected.txt", "extra argument"),
-        ("basinscope info clusters.zarr", "cannot start"),
+        ("basinscope batch batch.txt", "cannot start"),
         ("batch batch.txt", "cannot start"),
         ("--install-completion", "cannot start"),
     ],

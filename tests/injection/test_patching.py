@@ -257,9 +257,9 @@ def test_imported_vector_is_patched_as_stored(tmp_path, experiment):
         ([("a", "b")], {"target": "cat"}, "3 tokens"),
         ([("a", "b")], {"target": "x", "target_column": "answer"}, "not both"),
         ([("copy", "b")], {"target_column": "answer"}, "'copy' has no answer"),
-        ([("a", "b")], {"target_column": "answer"}, "' x' is 2 tokens"),
+        ([("a", "b")], {"target_column": "answer", "answer_prefix": " "}, "' x' is 2 tokens"),
         ([("a", "b")], {"answer_prefix": " "}, "requires"),
-        ([("a", "short")], {"target_column": "answer", "against": " x"}, "pair is 'a' and 'short'"),
+        ([("a", "short")], {"target_column": "answer", "against": "x"}, "pair is 'a' and 'short'"),
     ],
 )
 def test_invalid_input_raises(experiment, pairs, options, message):

@@ -13,7 +13,6 @@ import basinscope
 from basinscope import InputError
 from basinscope.core.hook_point import SITE_COMPONENTS
 from basinscope.core.methods import get_method
-from basinscope.injection.steering.answers import needs_leading_space
 from basinscope.injection.steering.controls import compute_control_p_value, sample_covariance_directions
 from basinscope.injection.steering.effects import UNRELATED_PROMPTS
 from basinscope.store.opening import open_store
@@ -117,7 +116,7 @@ def test_cache_depends_on_answers_and_not_on_other_columns(setup):
 def test_answer_column_defaults_to_every_stored_prompt(setup, prompts):
     rows = run_sweep(setup, None, target_column="GROUP", alphas=2).rows
     assert rows["id"].tolist() == prompts["id"].tolist()
-    expected = compute_log_probability(setup, prompts["text"][0], " a", 1, 2 * setup.get_unit_vector(1))
+    expected = compute_log_probability(setup, prompts["text"][0], "a", 1, 2 * setup.get_unit_vector(1))
     assert np.log(rows["value"][0]) == pytest.approx(expected, abs=1e-4)
 
 
@@ -177,30 +176,6 @@ def test_sweep_figure_shows_the_mean_its_interval_and_the_cost(setup):
 )
 def test_threshold_figures_name_the_metric_and_threshold(setup, method_name, options, title):
     assert setup.run_method(method_name, **options).plot().subfigs[0].get_suptitle() == f"Threshold: {title}"
-
-
-@pytest.mark.parametrize(
-    ("prompt", "answer", "expected"),
-    [
-        *((prompt, "Paris", True) for prompt in ("France is", "A:", "Which?", "In 1900")),
-        *((prompt, "42", True) for prompt in ("It is", "A:")),
-        *((prompt, "Paris", False) for prompt in ("is ", "assistant\n", "(", "")),
-        *((prompt, "42", False) for prompt in ("98.", "19", "12:", "$")),
-        ("France is", " Paris", False),
-        ("It is", "'s", False),
-        ("首都は", "東京", False),
-    ],
-)
-def test_leading_space_is_needed_only_between_words(prompt, answer, expected):
-    assert needs_leading_space(prompt, answer) == expected
-
-
-def test_answers_without_leading_spaces_give_the_same_values(setup):
-    stripped = QUESTIONS.assign(right=QUESTIONS["right"].str.strip())
-    result = run_sweep(setup, stripped)
-    assert result.rows["value"].equals(run_sweep(setup).rows["value"]) and "to 2 answer" in result.summary["notes"][0]
-    expected = compute_log_probability(setup, "abc", "de", 1, 0)
-    assert np.log(run_sweep(setup, stripped, answer_prefix="").rows["baseline"][3]) == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -124,9 +124,8 @@ def test_layer_0_is_not_exported(direction_store, tmp_path, layer):
 @pytest.mark.parametrize(
     ("tensors", "message"),
     [
-        ({"direction.0": VECTORS[0]}, "'direction.0'"),
         ({"token_embd.weight": VECTORS}, "Use a control vector"),
-        ({"direction.1": VECTORS[0].astype(np.float16)}, "F16"),
+        ({"direction.1": VECTORS[0].astype(np.int32)}, "I32"),
         ({f"direction.{BLOCKS}": VECTORS[0]}, f"no layer {BLOCKS}"),
         ({"direction.1": VECTORS[0, 1:]}, "has width"),
         ({}, "holds the tensors"),

@@ -9,10 +9,10 @@ import pandas as pd
 
 from basinscope.core.errors import InputError
 from basinscope.injection.metrics import MetricChoice, MetricSpec, TokenTexts, to_text_list
-from basinscope.injection.replay import is_imported
 from basinscope.injection.session import InjectionSession
-from basinscope.injection.steering.answers import needs_leading_space
+from basinscope.model.answers import AnswerQuery, tokenize_answers
 from basinscope.prompts.columns import flag_missing
+from basinscope.prompts.fields import find_field, read_answer
 from basinscope.prompts.selection import find_column, find_rows_by_id, select_rows
 from basinscope.store.reader import StoreReader
 
@@ -24,7 +24,10 @@ class PatchPair:
     target_id: str
     source_row: int
     target_row: int
+    answers: list[str]
+    """The texts of `--target-column` and `--against-column`, as far as those are given."""
     metric: MetricSpec
+    """Its answers have no prefix until `AnswerOptions.add_prefixes` has run."""
 
     @cached_property
     def source_tokens(self) -> list[int]:
@@ -70,32 +73,40 @@ class AnswerOptions:
         texts = {"target": to_text_list(self.target), "against": to_text_list(self.against)}
         return vars(self) | texts | {"metric": metric_name}
 
-    def create_metric(self, source: pd.Series, target: pd.Series, target_text: str) -> MetricSpec:
+    def read_answers(self, source: pd.Series, target: pd.Series) -> list[str]:
         """Columns are read from the source's row. If both are one column, `against` is read from the target's."""
-        target_column, against_column = (
-            None if name is None else find_column(source.index, name)
-            for name in (self.target_column, self.against_column)
-        )
-        answers = [self.target, self.against]
-        if target_column is not None:
-            answers[0] = self._read_answer(source, target_column, target_text)
-        if against_column is not None:
-            answers[1] = self._read_answer(
-                target if against_column == target_column else source, against_column, target_text
-            )
+        names = [name for name in (self.target_column, self.against_column) if name is not None]
+        fields = [find_field(list(source.index), name) for name in names]
+        answers = []
+        for field, prompt in zip(fields, (source, target if len(set(fields)) == 1 else source), strict=False):
+            answers.append(read_answer(prompt.to_dict(), field, f"Prompt {prompt['id']!r}"))
+            if not answers[-1].strip(" "):
+                raise InputError(
+                    f"Prompt {prompt['id']!r} has no answer in column {field.name!r}. Add one, or omit its pair."
+                )
+        return answers
+
+    def create_metric(self, answers: Sequence[str], source_id: str, target_id: str) -> MetricSpec:
+        target = self.target if self.target_column is None else answers[0]
+        against = self.against if self.against_column is None else answers[-1]
         try:
-            return MetricSpec(self.metric, *answers)
+            return MetricSpec(self.metric, target, against)
         except InputError as error:
-            if target_column or against_column:
-                error.add_note(f"The pair is {source['id']!r} and {target['id']!r}.")
+            if answers:
+                error.add_note(f"The pair is {source_id!r} and {target_id!r}.")
             raise
 
-    def _read_answer(self, prompt: pd.Series, column: str, preceding_text: str) -> str:
-        if not (answer := str(prompt[column])).strip(" "):
-            raise InputError(f"Prompt {prompt['id']!r} has no answer in column {column!r}. Add one, or omit its pair.")
-        if self.answer_prefix is not None:
-            return self.answer_prefix + answer
-        return f" {answer}" if needs_leading_space(preceding_text, answer) else answer
+    def add_prefixes(self, pairs: Sequence[PatchPair]) -> None:
+        """One prefix serves both answers of a pair, after both of its prompts."""
+        if not pairs[0].answers:
+            return
+        queries = [
+            AnswerQuery(pair.target_id, [pair.source_tokens, pair.target_tokens], pair.answers) for pair in pairs
+        ]
+        for pair, tokenized in zip(
+            pairs, tokenize_answers(pairs[0].session.model, queries, self.answer_prefix), strict=True
+        ):
+            pair.metric = self.create_metric(tokenized.texts, pair.source_id, pair.target_id)
 
 
 def list_column_pairs(store: StoreReader, source_column: str, where: list[str]) -> list[list[str]]:
@@ -121,10 +132,10 @@ def _resolve_merged_id(source_id: str, target_id: str, ids: set[str]) -> str:
 def build_pairs(
     session: InjectionSession, id_pairs: Sequence[Sequence[str]], answers: AnswerOptions
 ) -> list[PatchPair]:
-    store, prompts, pairs = session.store, session.store.prompts, []
-    rendered_texts = prompts["text"].to_numpy() if is_imported(store) else store.tokens.text
+    prompts, pairs = session.store.prompts, []
     source_rows, target_rows = (find_rows_by_id(prompts, ids) for ids in zip(*id_pairs, strict=True))
     for (source_id, target_id), source_row, target_row in zip(id_pairs, source_rows, target_rows, strict=True):
-        metric = answers.create_metric(prompts.iloc[source_row], prompts.iloc[target_row], rendered_texts[target_row])
-        pairs.append(PatchPair(session, source_id, target_id, source_row, target_row, metric))
+        texts = answers.read_answers(prompts.iloc[source_row], prompts.iloc[target_row])
+        metric = answers.create_metric(texts, source_id, target_id)
+        pairs.append(PatchPair(session, source_id, target_id, source_row, target_row, texts, metric))
     return pairs

@@ -79,7 +79,7 @@ def inject_patch(
     against_column
         Take each pair's `against` from this column of its source prompt, or of its target if it is `target_column`.
     answer_prefix
-        The text before a column's answer. None adds a space to one that would otherwise join the prompt's last word.
+        The text before a column's answer. None adds a space where the model finds the answers likelier with it.
     source_column
         Instead of `pairs`, pair each prompt that matches `where` with the source whose id it has in this column.
 
@@ -111,9 +111,10 @@ def inject_patch(
 
     @cache
     def build_grid() -> tuple[PatchGrid, int]:
-        """Validate the answers and positions, which needs no weights. Also return the longest target's length."""
+        """Validate the positions and tokenize the answers. Also return the longest target's length."""
         target_length = max(len(pair.target_tokens) for pair in patch_pairs)
         grid = PatchGrid(session, site, layers, parse_positions(position_choice, target_length), joint)
+        answers.add_prefixes(patch_pairs)
         for pair in patch_pairs:
             pair.metric.create_logit_metric(session.model)
             if not grid.get_aligned_offsets(pair):
@@ -141,7 +142,8 @@ def inject_patch(
     parameters |= {"layer": layers, "position": position_choice, "joint": joint, **answers.describe(first_metric.name)}
     keys = list_stored_keys(session.store, site, layers) or session.store.manifest.activation_keys[:1]
     context = InjectionContext(session.store.results if first_metric.is_cacheable else None, keys, session, build_grid)
-    return get_or_compute_result(PATCHING, context, parameters, compute)
+    row_inputs = [id_pairs, [pair.answers for pair in patch_pairs]]  # `annotate` can change either
+    return get_or_compute_result(PATCHING, context, parameters, compute, depends_on=row_inputs)
 
 
 def _format_positions(position: int | str | Iterable[int] | None, site: Site) -> str:

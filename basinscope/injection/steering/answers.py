@@ -1,5 +1,6 @@
 """Metrics of each prompt's own answers, which come from columns and may have several tokens."""
 
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -12,7 +13,9 @@ from basinscope.injection.metrics import MetricChoice, MetricSpec, TokenTexts, r
 from basinscope.injection.steering.baselines import Baselines, get_baselines
 from basinscope.injection.steering.prompts import SteeringPrompts
 from basinscope.injection.steering.trials import Trial, TrialRunner
+from basinscope.model.answers import AnswerQuery, tokenize_answers
 from basinscope.model.requests import LogitMetric, Request
+from basinscope.prompts.fields import Field, read_answer
 
 _ANSWER_METRICS = ("prob", "logit-diff", "margin")
 
@@ -50,8 +53,9 @@ class AnswerMetric(MetricSpec):
             texts if name is None else [] for texts, name in zip((self._target, self._against), columns, strict=True)
         )
         self._prompts, self._prefix = prompts, prefix
-        self._columns = [None if name is None else prompts.find_column(name) for name in columns]
-        self.answers = [None if name is None else self._read_answers(name) for name in self._columns]
+        fields = [None if name is None else prompts.find_field(name) for name in columns]
+        self._columns = [field and field.name for field in fields]
+        self.answers = [field and self._read_answers(field) for field in fields]
         """The texts of `--target-column` and of `--against-column`. None for a side that has no column."""
 
     @property
@@ -59,42 +63,37 @@ class AnswerMetric(MetricSpec):
         columns = dict(zip(("target_column", "against_column"), self._columns, strict=True))
         return {**super().parameters, **columns, "answer_prefix": self._prefix}
 
-    def _read_answers(self, column: str) -> list[str]:
+    def _read_answers(self, field: Field) -> list[str]:
         table = self._prompts.table
-        answers = table[column].fillna("")
-        if len(empty_ids := table["id"][answers.str.strip(" ") == ""]):
+        cells = zip(table["id"], table[field.column].fillna(""), strict=True)
+        answers = [read_answer({field.column: cell}, field, f"Prompt {prompt_id!r}") for prompt_id, cell in cells]
+        if len(empty_ids := table["id"][[not answer.strip(" ") for answer in answers]]):
             raise InputError(
-                f"Column {column!r} has an empty answer for {len(empty_ids):,} prompt(s): ids "
+                f"Column {field.name!r} has an empty answer for {len(empty_ids):,} prompt(s): ids "
                 f"{format_choices(empty_ids, 5)}. Fill it in, or select other prompts with --where."
             )
-        return answers.tolist()
+        return answers
 
     @cached_property
     def _tokenized_answers(self) -> tuple[list[list[_Step]], int]:
         """Each prompt's steps, and the number of answers that were given a leading space."""
         model, all_steps, spaced_count = self._prompts.session.model, [], 0
         fixed_ids = [tuple(resolve_token_ids(model, texts)) for texts in (self._target, self._against)]
-        prompt_ids = self._prompts.table["id"].tolist()
-        for index, (prompt_id, token_ids) in enumerate(zip(prompt_ids, self._prompts.token_ids, strict=True)):
-            sides = [[ids] if ids else [] for ids in fixed_ids]
-            for side, answers in enumerate(self.answers):
-                if answers is None:
-                    continue
-                if (prefix := self._prefix) is None:
-                    prefix = " " if needs_leading_space(model.tokenizer.decode(token_ids[-4:]), answers[index]) else ""
-                    spaced_count += len(prefix)
-                sides[side] = [(token_id,) for token_id in model.tokenize_continuation(prefix + answers[index])]
-                if not sides[side]:
-                    raise InputError(
-                        f"The answer {answers[index]!r} of prompt {prompt_id!r} has no tokens. Replace it."
-                    )
+        row_answers = zip(*(answers for answers in self.answers if answers is not None), strict=True)
+        rows = zip(self._prompts.table["id"], self._prompts.token_ids, row_answers, strict=True)
+        queries = [AnswerQuery(prompt_id, [token_ids], answers) for prompt_id, token_ids, answers in rows]
+        for query, tokenized in zip(queries, tokenize_answers(model, queries, self._prefix), strict=True):
+            column_sides = ([(token_id,) for token_id in token_ids] for token_ids in tokenized.token_ids)
+            sides = [
+                ([ids] if ids else []) if answers is None else next(column_sides)
+                for ids, answers in zip(fixed_ids, self.answers, strict=True)
+            ]
             if sides[0] == sides[1]:
-                raise InputError(f"Prompt {prompt_id!r} has the same answer as target and as against. Change one.")
-            if model.clamp_max_new_tokens(token_ids, token_count := max(map(len, sides))) < token_count:
                 raise InputError(
-                    f"Prompt {prompt_id!r} and its answer of {token_count:,} tokens exceed the model's context of "
-                    f"{model.context:,} tokens. Shorten one."
+                    f"Prompt {query.prompt_id!r} has the same answer as target and as against. Change one."
                 )
+            if self._prefix is None:
+                spaced_count += sum(map(operator.ne, tokenized.texts, query.answers, strict=True))
             all_steps.append(
                 [
                     _Step([ids[0] for ids in side[:position]], side[position], sign)
@@ -111,7 +110,7 @@ class AnswerMetric(MetricSpec):
     def list_notes(self) -> list[str]:
         if not (count := self._tokenized_answers[1]):
             return []
-        return [f'Added a leading space to {count:,} answer(s). --answer-prefix "" scores them as they are.']
+        return [f"Added a leading space to {count:,} answer(s), which the unsteered model finds likelier with it."]
 
     def combine_steps(self, values: np.ndarray, steps: Sequence[_Step]) -> float:
         """Return the metric of one trial, from the margin or the log probability of each of its `steps`."""
@@ -119,18 +118,6 @@ class AnswerMetric(MetricSpec):
             return values.min()
         log_value = values @ [step.sign for step in steps]
         return np.exp(log_value) if self.name == "prob" else log_value
-
-
-def needs_leading_space(prompt: str, answer: str) -> bool:
-    """Whether `answer` would otherwise join the prompt's last word or follow a colon, in a script that has case."""
-
-    def is_cased(character: str) -> bool:
-        return character.islower() or character.isupper()
-
-    last, first = prompt[-1:], answer[0]
-    if is_cased(first):
-        return is_cased(last) or last.isdigit() or last in (":", "?")
-    return first.isdigit() and (is_cased(last) or last == "?" or (last == ":" and is_cased(prompt[-2:-1])))
 
 
 @dataclass

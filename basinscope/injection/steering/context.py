@@ -36,7 +36,7 @@ class SteeringContext(InjectionContext):
 
     def get_cache_key(self) -> list[Any]:
         directions = [[direction.groups, direction.fingerprint] for direction in self.directions]
-        return [*super().get_cache_key(), self.trials.prompts.contents, self.trials.prompts.stored_rows, directions]
+        return [*super().get_cache_key(), self.trials.prompts.get_cache_key(), directions]
 
     def compute_result(self, compute: Callable[[], Result]) -> Result:
         result = super().compute_result(compute)

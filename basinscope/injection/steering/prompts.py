@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Sequence
-from functools import cached_property
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import PurePath
 from typing import Any
 from urllib.parse import urlsplit
@@ -14,8 +16,10 @@ from basinscope.core.errors import InputError
 from basinscope.core.result import Result
 from basinscope.injection.metrics import to_text_list
 from basinscope.injection.session import InjectionSession
-from basinscope.prompts.selection import RowCondition, find_column, parse_conditions, select_rows
-from basinscope.prompts.table import PromptSource, read_prompts
+from basinscope.model.formatting import PromptFormat, RowFormatter
+from basinscope.prompts.fields import Field, UnknownFieldError, find_field, list_field_names
+from basinscope.prompts.selection import RowCondition, parse_conditions, select_rows
+from basinscope.prompts.table import PromptSource, PromptTable, read_prompts
 
 Texts = str | Sequence[str] | None
 
@@ -41,21 +45,16 @@ class SteeringPrompts:
         self.stored_rows: list[int] = []
         """The store's rows of the remaining prompts, whose stored token ids are reused."""
         self._argument_count, self._source_table = len(self.texts), pd.DataFrame()
-        unfilled_count = None
+        unfilled_count, file_formats = None, list[PromptFormat]()
         if prompt_file is not None:
-            is_chat = bool(store.manifest.options.get("chat")) and not raw
-            try:
-                prompt_table = read_prompts(prompt_file, text_column=text_column, chat=is_chat)
-            except InputError:  # the file may have the template's columns instead of a text column
-                if raw or text_column or not use_template or not (template := store.manifest.options.get("template")):
-                    raise
-                prompt_table = read_prompts(prompt_file, template=template, chat=is_chat)
-                unfilled_count = len(self.texts)
+            prompt_table, is_filled = self._read_file(prompt_file, text_column, use_template)
+            unfilled_count = len(self.texts) if is_filled else None
             self._source_table = prompt_table.table.iloc[select_rows(prompt_table.table, where)]
             selected_texts = self._source_table["text"]
             self.contents += [prompt_table.chats.get(row, text) for row, text in selected_texts.items()]
             self.texts += selected_texts.tolist()
             self.notes += prompt_table.notes
+            file_formats = [] if raw else self._fill_formats(prompt_table)
         elif where or (default_to_store and not self.texts):
             rows = select_rows(store.prompts, where).tolist()
             self._source_table = store.prompts.iloc[rows]
@@ -63,7 +62,12 @@ class SteeringPrompts:
             self.contents, self.stored_rows = (list(self.texts), []) if raw else (self.contents, rows)
         if not self.texts:
             raise InputError("A prompt is required: pass --prompt TEXT or --prompts FILE, or select rows with --where.")
+        shared_count = len(self.contents) - len(file_formats)
+        self.formats = [PromptFormat() if raw else session.formatter.shared_format] * shared_count + file_formats
+        """The chat settings of each of `contents`."""
         if use_template and not raw:
+            if shared_count and session.formatter.has_system_fields:
+                self.notes.append("The store's system messages come from a column, which these prompts lack.")
             indices = [
                 index for index, content in enumerate(self.contents[:unfilled_count]) if isinstance(content, str)
             ]
@@ -72,10 +76,40 @@ class SteeringPrompts:
                 self.contents[index] = self.texts[index] = text
             self.notes += notes
 
+    def _read_file(self, source: PromptSource, text_column: str | None, use_template: bool) -> tuple[PromptTable, bool]:
+        """Also return whether the store's template was applied, which it is if the file has its columns."""
+        session = self.session
+        is_chat = session.stored_format.chat and not self.raw
+        read_table = partial(read_prompts, source, chat=is_chat, is_legacy=session.is_legacy)
+        template = session.store.manifest.options.get("template") or ""
+        # `fill_template` applies a template of `text` alone, to the texts that do not have its form yet.
+        has_other_fields = any(name.casefold() != "text" for name in list_field_names(template))
+        if not has_other_fields or self.raw or text_column or not use_template:
+            return read_table(text_column=text_column), False
+        try:
+            return read_table(template=template), True
+        except UnknownFieldError:
+            with suppress(InputError):  # the file has no text column either
+                return read_table(), False
+            raise
+
+    def _fill_formats(self, prompts: PromptTable) -> list[PromptFormat]:
+        """The selected rows' own system messages and tools. Empty if the file lacks a column of `--system`."""
+        session = self.session
+        try:
+            formatter = RowFormatter(
+                replace(session.stored_format, prefill=None), list(prompts.table), is_legacy=session.is_legacy
+            )
+        except UnknownFieldError:
+            return []
+        self.notes += formatter.notes
+        formats = formatter.fill_rows(self._source_table, prompts.json_columns)
+        return [replace(item, prefill=session.formatter.shared_format.prefill) for item in formats]
+
     @cached_property
     def token_ids(self) -> list[list[int]]:
         stored_ids = [self.session.get_stored_prompt(row)[0] for row in self.stored_rows]
-        return self.session.encode(self.contents, raw=self.raw) + stored_ids
+        return self.session.encode(self.contents, raw=self.raw, row_formats=self.formats) + stored_ids
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -85,10 +119,14 @@ class SteeringPrompts:
         table = pd.concat([arguments, self._source_table], ignore_index=True)
         return table.drop(columns="text", errors="ignore")
 
-    def find_column(self, name: str) -> str:
+    def get_cache_key(self) -> list[Any]:
+        """Together with the store's options and tokens, this determines `token_ids`."""
+        return [self.contents, self.stored_rows, [[item.system, item.chat_options] for item in self.formats]]
+
+    def find_field(self, name: str) -> Field:
         if self._argument_count:
             raise InputError(f"--prompt has no column {name!r}. Pass --prompts FILE, or select rows with --where.")
-        return find_column(self.table.columns, name)
+        return find_field(list(self.table), name)
 
     def attach_columns(self, result: Result, prompt_indices: np.ndarray) -> Result:
         """Append each row's prompt's columns, with the prefix `prompt_` where the result has one of that name.

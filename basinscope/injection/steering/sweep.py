@@ -28,7 +28,8 @@ from basinscope.store.result_cache import get_or_compute_result
 
 SWEEP = Method(
     "sweep",
-    version=3,
+    version=4,
+    faulty_releases=("0.3.0",),
     title="Dose and response",
     description="The metric at each steering coefficient.",
     report_order=200,
@@ -88,7 +89,7 @@ def inject_sweep(
     against_column
         The column of the answer that `"logit-diff"` compares it with. It replaces `against`.
     answer_prefix
-        The text before each answer. None adds a space to an answer that would otherwise join the prompt's last word.
+        The text before each answer. None adds a space where the unsteered model finds the answers likelier with it.
     kl
         Measure the KL divergence that each coefficient causes on other prompts. None does so unless the sweep has a
         single prompt and no `kl_prompts`.
@@ -156,7 +157,7 @@ def inject_sweep(
     other_inputs = [
         inputs.table["id"].tolist(),
         answer_metric and answer_metric.answers,
-        kl_inputs and kl_inputs.contents,
+        kl_inputs and kl_inputs.get_cache_key(),
     ]
     result = get_or_compute_result(SWEEP, experiment.create_context(), parameters, compute, depends_on=other_inputs)
     return inputs.attach_columns(result, grid.index.to_numpy())

@@ -1,6 +1,6 @@
 """llama.cpp's control vectors: GGUF files in which the tensor `direction.N` is added to the output of block N.
 
-Blocks are counted from 0, as here. llama.cpp has no vector for block 0, and rejects a file with `direction.0`.
+Blocks are counted from 0, as here. llama.cpp rejects a file with `direction.0`, which other tools write for block 0.
 """
 
 import re
@@ -17,6 +17,7 @@ from basinscope.core.layers import Layer
 
 _ARCHITECTURE = "controlvector"
 _METADATA_PREFIX = "basinscope."
+_FLOAT_TYPES = (GGMLQuantizationType.F16, GGMLQuantizationType.F32, GGMLQuantizationType.F64)
 
 
 class _BoundedReader(GGUFReader):
@@ -36,11 +37,11 @@ def read_control_vector(path: Path) -> tuple[dict[str, np.ndarray], dict[str, st
         raise InputError(f"{path.name} is not a valid GGUF file ({error}). Get a fresh copy.") from error
     vectors = {}
     for tensor in reader.tensors:
-        match = re.fullmatch(r"direction\.([1-9][0-9]*)", tensor.name)
-        if not match or tensor.tensor_type != GGMLQuantizationType.F32:
+        match = re.fullmatch(r"direction\.(0|[1-9][0-9]*)", tensor.name)
+        if not match or tensor.tensor_type not in _FLOAT_TYPES:
             raise InputError(
-                f"{path.name} holds the {tensor.tensor_type.name} tensor {tensor.name[:60]!r}. Use a control vector "
-                "that llama.cpp accepts, whose tensors are F32 and named direction.1, direction.2 and so on."
+                f"{path.name} holds the {tensor.tensor_type.name} tensor {tensor.name[:60]!r}. Use a control vector, "
+                "whose tensors are floats and named direction.1, direction.2 and so on."
             )
         vectors[match[1]] = tensor.data
     keys = [key for key in reader.fields if key.startswith(_METADATA_PREFIX)]

@@ -14,14 +14,21 @@ def parse_token_choice(value: str | int) -> str:
     if not re.fullmatch(TOKEN_CHOICE, choice):
         raise InputError(
             f"Unknown --tokens {value!r}. Use last, -N (such as -2), last-user, mean, all, response, generated, "
-            "span:COLUMN or span-end:COLUMN."
+            "span:COLUMN or span-end:COLUMN. A span may end in :first or :last."
         )
     return "last" if choice == "-1" else choice
 
 
 def get_span_column(choice: str) -> str | None:
     """The column of `span:COLUMN` or `span-end:COLUMN`."""
-    return choice.partition(":")[2] or None
+    column, occurrence = choice.partition(":")[2], get_span_occurrence(choice)
+    return (column.removesuffix(f":{occurrence}") if occurrence else column) or None
+
+
+def get_span_occurrence(choice: str) -> str | None:
+    """The `first` or `last` of a span such as `span:COLUMN:last`, which selects one of several occurrences."""
+    match = re.fullmatch(r"span(?:-end)?:.+:(first|last)", choice)
+    return match[1] if match else None
 
 
 def is_mean_choice(choice: str) -> bool:
