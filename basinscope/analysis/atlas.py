@@ -18,7 +18,7 @@ from basinscope.analysis.data.selection import ALL_POINTS, Selection
 from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import require_at_least
 from basinscope.core.layers import LayerChoice, Site
-from basinscope.core.methods import Method
+from basinscope.core.methods import RELEASES_BEFORE_0_3, Method
 from basinscope.core.result import Result
 from basinscope.core.types import ClusteringMethod
 from basinscope.prompts.selection import RowCondition
@@ -28,7 +28,8 @@ from basinscope.store.result_cache import get_or_compute_result
 
 ATLAS = Method(
     "atlas",
-    version=2,
+    version=3,
+    faulty_releases=(*RELEASES_BEFORE_0_3, "0.3.0"),
     title="Feature atlas",
     description="The prompts and groups that activate each SAE feature.",
     report_order=110,
@@ -60,7 +61,7 @@ def sae_atlas(
 ) -> Result:
     """List the active SAE features, with the prompts, groups and basins that activate them.
 
-    The basins are those of the raw vectors.
+    The basins are those of the raw vectors. With `tokens="all"`, a prompt's activation is the maximum over its tokens.
 
     Parameters
     ----------
@@ -105,33 +106,33 @@ def _build_atlas(
     dataset: Dataset, groups: Groups | None, top: int, basins: Groups | None, raw_ids: np.ndarray
 ) -> Result:
     assert dataset.codes is not None and dataset.features is not None
-    codes = csc_array(dataset.vectors)
-    active_columns = np.flatnonzero(np.diff(codes.indptr))
-    codes, features = codes[:, active_columns], dataset.features[active_columns]
+    point_codes = csc_array(dataset.vectors)
+    active_columns = np.flatnonzero(np.diff(point_codes.indptr))
+    point_codes, features = point_codes[:, active_columns], dataset.features[active_columns]
+    codes, peak_points, first_points = pool_by_prompt(point_codes, dataset.rows)
+    prompt_count = len(first_points)
     counts, sums = np.diff(codes.indptr), codes.sum(axis=0)
     order = np.lexsort((-codes.data, np.arange(len(features)).repeat(counts)))  # by feature, then by activation
-    top_rows = [
-        codes.indices[order[start : start + min(top, n)]] for start, n in zip(codes.indptr, counts, strict=False)
-    ]
+    top_rows = [peak_points[order[start : start + min(top, n)]] for start, n in zip(codes.indptr, counts, strict=False)]
     texts, sae_id = dataset.prompts["text"].to_numpy(dtype=object), dataset.codes.neuronpedia_id
     rows = pd.DataFrame(
         {
             "feature": features,
-            "frequency": counts / len(dataset),
-            "mean": sums / len(dataset),
+            "frequency": counts / prompt_count,
+            "mean": sums / prompt_count,
             "mean_when_active": sums / counts,
             "max": codes.data[order[codes.indptr[:-1]]],
-            "universal": counts == len(dataset),
+            "universal": counts == prompt_count,
         }
     )
     summary: dict[str, Any] = {"features": dataset.codes.features, "features_that_fire": len(features)}
     summary |= {"universal": features[rows["universal"]], "notes": []}
     if groups:
-        markers = _find_markers(codes, features, groups.labels[dataset.point_indices], groups.names)
+        markers = _find_markers(codes, features, groups.labels[dataset.point_indices][first_points], groups.names)
         rows["universal_in"], rows["marks_groups"], summary["each_group"] = markers
     if basins:
         labels = basins.labels[pd.Index(raw_ids).get_indexer(dataset.ids)]
-        _, rows["marks_basins"], summary["each_basin"] = _find_markers(codes, features, labels, basins.names)
+        _, rows["marks_basins"], summary["each_basin"] = _find_markers(point_codes, features, labels, basins.names)
         summary |= basins.summary
     else:
         summary["notes"].append("There are too few prompts to find basins, so none is marked.")
@@ -140,6 +141,21 @@ def _build_atlas(
     rows["link"] = [sae_id and f"https://neuronpedia.org/{quote(sae_id)}/{feature}" for feature in features]
     rows = rows.sort_values(["frequency", "mean"], ascending=False, kind="stable", ignore_index=True)
     return Result(ATLAS.name, rows, summary)
+
+
+def pool_by_prompt(codes: csc_array, prompt_rows: np.ndarray) -> tuple[csc_array, np.ndarray, np.ndarray]:
+    """Return the maximum nonzero activations `[prompts, features]`, the point of each, and each prompt's first point.
+
+    `prompt_rows` is ascending, and has the prompt of each row of `codes`.
+    """
+    _, first_points, prompt_indices = np.unique(prompt_rows, return_index=True, return_inverse=True)
+    entries = codes.sorted_indices().tocoo()
+    cells = entries.col.astype(np.int64) * len(first_points) + prompt_indices[entries.row]
+    starts = np.flatnonzero(np.diff(cells, prepend=-1))
+    peaks = np.lexsort((-entries.data, cells))[starts]
+    points, column_starts = entries.row[peaks], np.searchsorted(entries.col[peaks], np.arange(codes.shape[1] + 1))
+    shape = len(first_points), codes.shape[1]
+    return csc_array((entries.data[peaks], prompt_indices[points], column_starts), shape), points, first_points
 
 
 def _find_markers(

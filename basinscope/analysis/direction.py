@@ -180,8 +180,8 @@ def _compute_scores(
     toward, away = scores[sides == _TOWARD], scores[sides == _AWAY]
     folds = _plan_folds(dataset.full_dataset, sides, group_by, fold_cache)
     summary = {
-        "toward_prompts": len(toward),
-        "away_prompts": len(away),
+        "toward_prompts": len(np.unique(dataset.full_dataset.rows[sides == _TOWARD])),
+        "away_prompts": len(np.unique(dataset.full_dataset.rows[sides == _AWAY])),
         "toward_score": toward.mean(),
         "away_score": away.mean(),
         "gap": toward.mean() - away.mean(),

@@ -5,8 +5,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
+from scipy.sparse import csc_array
 
-from basinscope.analysis.algorithms.points import to_dense
+from basinscope.analysis.atlas import pool_by_prompt
 from basinscope.core.result import Result
 from basinscope.core.text import escape_control_characters
 from basinscope.plots.maps import load_result_dataset
@@ -52,10 +53,10 @@ def draw_atlas(panel: SubFigure, result: Result) -> None:
 def _draw_marker_heatmap(axes: Axes, result: Result, groups: list[dict]) -> None:
     dataset, names = load_result_dataset(result), [group["name"] for group in groups]
     features = pd.Index([feature for group in groups for feature in group["best_markers"][:_MARKERS_PER_GROUP]])
-    is_active = pd.DataFrame(
-        to_dense(dataset.vectors[:, pd.Index(dataset.features).get_indexer(features.unique())]) != 0
-    )
-    frequencies = is_active.groupby(dataset.prompts[result.parameters["by"]]).mean().loc[names]
+    codes = csc_array(dataset.vectors[:, pd.Index(dataset.features).get_indexer(features.unique())])
+    prompt_codes, _, first_points = pool_by_prompt(codes, dataset.rows)
+    labels = dataset.prompts[result.parameters["by"]].to_numpy()[first_points]
+    frequencies = pd.DataFrame(prompt_codes.toarray() != 0).groupby(labels).mean().loc[names]
     image = axes.imshow(frequencies.T, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     axes.figure.colorbar(image, label="fraction of the group on which it is active")
     set_tick_labels(axes.xaxis, names, 16, rotation=35, ha="right")

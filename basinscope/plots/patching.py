@@ -36,11 +36,11 @@ def _format_token(token: str, max_length: int) -> str:
 
 
 def draw_patching(panel: SubFigure, result: Result) -> None:
-    rows, summary = result.rows, result.summary
+    rows, summary, effect = result.rows, result.summary, result.summary["ranked_by"]
     set_panel_height(panel, max(DEFAULT_PANEL_HEIGHT, 1.8 + 0.13 * rows["layer"].nunique()))
-    limit = max(float(rows["recovery"].abs().max()), 1e-6)
+    limit = max(float(rows[effect].abs().max()), 1e-6)
     pair = next(pair for pair in summary["each_pair"] if pair["status"] == "patched")
-    subject = f"the mean of {summary['pairs']:,} pairs"
+    subject = f"pooled over {summary['pairs']:,} pairs"
     if summary["pairs"] == 1:
         subject = (
             f"from {escape_control_characters(pair['source'], 25)} into {escape_control_characters(pair['target'], 25)}"
@@ -49,13 +49,13 @@ def draw_patching(panel: SubFigure, result: Result) -> None:
 
     column, parts = "position", [rows]
     if "head" in rows:
-        effects = rows["recovery"].abs().groupby(rows["position"]).max()
+        effects = rows[effect].abs().groupby(rows["position"]).max()
         column, parts = "head", [rows[rows["position"] == p] for p in sorted(effects.nlargest(_MAX_HEAD_PANELS).index)]
         if len(parts) < len(effects):
             title += f": the {len(parts)} of {len(effects)} positions with the largest effect"
     all_axes = panel.subplots(1, len(parts), squeeze=False, sharey=True)[0]
     for axes, part in zip(all_axes, parts, strict=True):
-        table = _pivot(part, "layer", column, "recovery")
+        table = _pivot(part, "layer", column, effect)
         image = axes.imshow(table.to_numpy(float), cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto", origin="lower")
         set_tick_labels(axes.yaxis, table.index)
         position_labels = _format_positions(part)
@@ -73,7 +73,9 @@ def draw_patching(panel: SubFigure, result: Result) -> None:
             axes.set_xlabel(f"position and token ({legend})" if "token" in rows else "positions")
     all_axes[0].set_ylabel("layer")
     panel.suptitle(title, x=0.01, ha="left")
-    panel.colorbar(image, ax=all_axes, label=f"recovery of {escape_control_characters(summary['metric'], 30)}")
+    panel.colorbar(
+        image, ax=all_axes, label=f"{effect.replace('_', ' ')} of {escape_control_characters(summary['metric'], 30)}"
+    )
 
 
 def _format_positions(rows: pd.DataFrame) -> list[str]:

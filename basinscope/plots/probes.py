@@ -41,14 +41,13 @@ def draw_probe(panel: SubFigure, result: Result) -> None:
         curves = {str(name): part for name, part in rows.groupby("test")}
     _draw_accuracy_curves(curve_axes, {f"tested on {name}": part for name, part in curves.items() if len(part)}, title)
     _draw_transfer_matrix(matrix_axes, rows[rows["layer"] == result.summary["best_layer"]], result.summary["chance"])
-    matrix_axes.set(title=f"Transfer at layer {result.summary['best_layer']}")
     matrix_axes.set(xlabel=f"tested on ({escape_control_characters(parameters['test_by'], 30)})", ylabel="trained on")
 
 
 def _draw_head_accuracies(axes: Axes, result: Result, title: str) -> None:
     """Each cell is the mean over the training and test sets. The best head is outlined."""
     matrix = result.rows.pivot_table(index="layer", columns="head", values="accuracy", dropna=False)
-    _draw_accuracy_image(axes, matrix, result.summary["chance"], aspect="auto", origin="lower")
+    _draw_score_image(axes, matrix, "accuracy", result.summary["chance"], aspect="auto", origin="lower")
     set_tick_labels(axes.xaxis, matrix.columns, 8, _MAX_TICK_LABELS)
     set_tick_labels(axes.yaxis, matrix.index, 8, _MAX_TICK_LABELS)
     corner = result.summary["best_head"] - 0.5, list(matrix.index).index(result.summary["best_layer"]) - 0.5
@@ -56,10 +55,10 @@ def _draw_head_accuracies(axes: Axes, result: Result, title: str) -> None:
     axes.set(title=title, xlabel="head (the best is outlined)", ylabel="layer")
 
 
-def _draw_accuracy_image(axes: Axes, matrix: pd.DataFrame, chance: float, **options: Any) -> TwoSlopeNorm:
+def _draw_score_image(axes: Axes, matrix: pd.DataFrame, name: str, chance: float, **options: Any) -> TwoSlopeNorm:
     norm = TwoSlopeNorm(chance, 0, 1)
     image = axes.imshow(matrix.to_numpy(float), cmap="RdBu", norm=norm, **options)
-    colorbar = axes.figure.colorbar(image, ax=axes, shrink=0.7, label="accuracy (white is chance)")
+    colorbar = axes.figure.colorbar(image, ax=axes, shrink=0.7, label=f"{name} (white is chance)")
     colorbar.ax.set_yscale("linear")
     return norm
 
@@ -95,15 +94,21 @@ def _average_by_layer(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _draw_transfer_matrix(axes: Axes, rows: pd.DataFrame, chance: float) -> None:
-    matrix = rows.pivot(index="train", columns="test", values="accuracy")
-    norm = _draw_accuracy_image(axes, matrix, chance)
+    """Two classes are colored by AUC: accuracy is at chance wherever a test set shifts the scores past the cutoff."""
+    table = rows.pivot(index="train", columns="test", values=["accuracy", "auc"]).astype(float)
+    has_auc = rows["auc"].notna().any()
+    matrix = table["auc" if has_auc else "accuracy"]
+    norm = _draw_score_image(axes, matrix, "AUC" if has_auc else "accuracy", chance)
+    axes.set_title(f"Transfer at layer {rows['layer'].iloc[0]}{': AUC (accuracy)' if has_auc else ''}")
     set_tick_labels(axes.xaxis, matrix.columns, 24, _MAX_TICK_LABELS, rotation=40, ha="right")
     set_tick_labels(axes.yaxis, matrix.index, 24, _MAX_TICK_LABELS)
     if max(matrix.shape) <= _MAX_LABELED_CELLS:
-        for (row, column), value in np.ndenumerate(matrix.to_numpy(float)):
-            if not np.isnan(value):
+        for (row, column), accuracy in np.ndenumerate(table["accuracy"].to_numpy()):
+            if not np.isnan(accuracy):
+                value = matrix.iloc[row, column]
+                text = ("" if np.isnan(value) else f"{value:.2f}") + (f"\n({accuracy:.2f})" if has_auc else "")
                 color = "white" if abs(norm(value) - 0.5) > 0.3 else "black"
-                axes.text(column, row, f"{value:.2f}", ha="center", va="center", color=color, fontsize=7)
+                axes.text(column, row, text, ha="center", va="center", color=color, fontsize=7)
 
 
 def draw_nearest(panel: SubFigure, result: Result) -> None:

@@ -50,7 +50,7 @@ def build_headline(store: StoreReader, key: ActivationKey, seed: int, by: str | 
     title = f"{format_count(summary['basins'], 'basin')} at layer {key.layer}"
     outlier_count = len(summary.get("outliers", ()))
     sentences = [
-        f"{summary['prompts'] - outlier_count:,} {unit} were clustered without labels, "
+        f"{summary.get('points', summary['prompts']) - outlier_count:,} {unit} were clustered without labels, "
         f"and {summary['noise']:,} {'is' if summary['noise'] == 1 else 'are'} in no basin.",
         f"Basins used: {describe_clustering(summary)}.",
     ]

@@ -149,7 +149,9 @@ def _is_intermediate(method_name: str) -> bool:
 
 def _is_sample_fit(result: Result) -> bool:
     """Return whether `result` has the basins of the fitted points only. Another result extends it to all points."""
-    return result.method == BASINS.name and len(result.rows) < result.summary.get("prompts", 0)
+    return result.method == BASINS.name and len(result.rows) < result.summary.get(
+        "points", result.summary.get("prompts", 0)
+    )
 
 
 def _was_fitted_on_outliers(result: Result) -> bool:

@@ -22,8 +22,9 @@ from basinscope.store.codes import are_codes_current, compute_source_checksum, r
 from basinscope.store.lazy import StoreAddress, read_vectors
 from basinscope.store.opening import StoreLike, open_store
 from basinscope.store.operations.verification import are_codes_valid
+from basinscope.store.outliers import read_outlier_mask
 from basinscope.store.reader import StoreReader
-from basinscope.store.schema.manifest import ActivationKey, CodeSet
+from basinscope.store.schema.manifest import ActivationKey, CodeSet, ReconstructionMetrics
 from basinscope.store.schema.token_choices import is_mean_choice
 from basinscope.store.writing.cleanup import remove_store_files
 from basinscope.store.writing.output_store import lock_output_directory
@@ -152,6 +153,9 @@ def encode_all(
             encoded_count = 0
             if not (are_codes_current(store, codes) and are_codes_valid(store, codes)):
                 encoded_count = _encode_array(store, codes, files, load_encoder, device, progress)
+            elif (fit := _measure_fit(store, codes, files)) != codes.fit:  # earlier releases included outliers
+                codes.fit = fit
+                _write_manifest(store)
             rows.append({**codes.describe(), "prompts_encoded": encoded_count})
             notes += codes.get_warnings()
             if codes.sae != files.name:
@@ -225,11 +229,15 @@ def _encode_array(
     for node in codes.get_node_specs():
         store.container.create_node(node)
     codes.source = store.get_array_checksum(key)
-    codes.fit = measure_reconstruction(
-        store, key, np.arange(manifest.prompts), files.is_centered, *read_codes(store, codes)
-    )
+    codes.fit = _measure_fit(store, codes, files)
     _write_manifest(store)
     return len(rows)
+
+
+def _measure_fit(store: StoreReader, codes: CodeSet, files: SaeFiles) -> ReconstructionMetrics:
+    key, rows = codes.activation_key, np.arange(store.manifest.prompts)
+    is_inlier = ~read_outlier_mask(store, key, rows)
+    return measure_reconstruction(store, key, rows, is_inlier, files.is_centered, *read_codes(store, codes))
 
 
 def _resolve_device(device: str) -> str:

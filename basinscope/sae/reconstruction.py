@@ -18,20 +18,23 @@ def measure_reconstruction(
     store: StoreReader,
     key: ActivationKey,
     prompts: np.ndarray,
+    is_included: np.ndarray,
     is_centered: bool,
     codes: csr_array,
     row_metrics: np.ndarray,
 ) -> ReconstructionMetrics:
-    """`row_metrics` holds each row's squared error and cosine. The vectors are read one window at a time."""
+    """Measure the vectors of `prompts` where `is_included`. They are read one window at a time.
+
+    `row_metrics` holds each vector's squared error and cosine.
+    """
     width = store.get_width(key.site)
-    vector_sum, square_sum, step = np.zeros(width), 0.0, store.manifest.window_rows
+    vector_sum, square_sum, offset, step = np.zeros(width), 0.0, 0, store.manifest.window_rows
     for start in range(0, len(prompts), step):
-        window = prompts[start : start + step]
-        vectors = store.read_rows(key, window)[store.get_default_rows(key, window)]
+        window = store.read_rows(key, prompts[start : start + step])
+        vectors, offset = window[is_included[offset : offset + len(window)]], offset + len(window)
         vectors -= vectors.mean(axis=1, keepdims=True) if is_centered else 0
         vector_sum += vectors.sum(axis=0, dtype=np.float64)
         square_sum += np.einsum("ij,ij->", vectors, vectors, dtype=np.float64)
-    is_included = store.get_default_rows(key, prompts)
     error, cosine = row_metrics[is_included].sum(axis=0, dtype=np.float64) / [1, is_included.sum()]
     variance, active_count = (
         square_sum - vector_sum @ vector_sum / is_included.sum(),

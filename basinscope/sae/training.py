@@ -20,6 +20,7 @@ from basinscope.prompts.selection import RowCondition, select_rows
 from basinscope.sae import find_sae
 from basinscope.sae.encoding import MEAN_TOKENS_ERROR
 from basinscope.sae.reconstruction import measure_reconstruction
+from basinscope.store.conversions import build_point_table
 from basinscope.store.opening import StoreLike, open_store
 from basinscope.store.outliers import MAX_NORM_RATIO, compute_norms, flag_outliers
 from basinscope.store.reader import StoreReader
@@ -98,11 +99,16 @@ def sae_train(
     rng = np.random.default_rng(seed)
     held_out_rows, training_rows = _split_rows(reader, key, where, rng)
     all_rows = np.r_[held_out_rows, training_rows]
-    outlier_rows = np.empty(0, int) if keep_outliers else _find_outlier_rows(reader, key, all_rows)
-    held_out_rows, training_rows = (rows[~np.isin(rows, outlier_rows)] for rows in (held_out_rows, training_rows))
-    if not len(held_out_rows):
+    is_default = reader.get_default_rows(key, all_rows)
+    is_included = (
+        is_default
+        if keep_outliers
+        else ~flag_outliers(reader, key, all_rows, compute_norms(reader.read_rows(key, all_rows)))
+    )
+    held_out_mask, training_mask = np.split(is_included, [len(reader.get_default_rows(key, held_out_rows))])
+    if not held_out_mask.any():
         raise InputError("Every held-out prompt is a norm outlier. Add prompts, or pass another --seed.")
-    vectors = reader.read_rows(key, training_rows)[reader.get_default_rows(key, training_rows)]
+    vectors = reader.read_rows(key, training_rows)[training_mask]
     if not np.ptp(vectors, axis=0).any():
         raise InputError(f"All vectors at layer {key.layer} are equal. Choose another layer or other prompts.")
 
@@ -129,16 +135,21 @@ def sae_train(
                 shutil.copyfileobj(source, target)
 
     sae, rows, notes = find_sae(output_directory).load(device), [], []
-    for split_name, prompts in ("held out", held_out_rows), ("trained on", training_rows[: len(held_out_rows)]):
-        metrics = measure_reconstruction(reader, key, prompts, False, *sae.encode(reader.read_rows(key, prompts)))
+    for split_name, prompts, mask in (
+        ("held out", held_out_rows, held_out_mask),
+        ("trained on", training_rows[: len(held_out_rows)], training_mask),
+    ):
+        codes, row_metrics = sae.encode(reader.read_rows(key, prompts))
+        metrics = measure_reconstruction(reader, key, prompts, mask[: len(row_metrics)], False, codes, row_metrics)
         rows.append({"layer": key.layer, "prompts": split_name, **metrics.model_dump()})
     held_out_variance, training_variance = (row["explained_variance"] or 0 for row in rows)
     if training_variance - held_out_variance > 0.15:
         notes.append("The SAE overfits: its explained variance is much lower on held-out prompts. Add prompts.")
-    outlier_ids = reader.prompts["id"].iloc[outlier_rows].tolist()
+    point_ids = build_point_table(reader, key, all_rows)["id"]
+    outlier_ids = point_ids[is_default & ~is_included].sort_index(kind="stable").tolist()
     if outlier_ids:
         notes.append(
-            f"Left out {len(outlier_ids):,} prompt(s) with a norm over {MAX_NORM_RATIO} times the median: "
+            f"Left out {len(outlier_ids):,} vector(s) with a norm over {MAX_NORM_RATIO} times the median: "
             f"{format_choices(outlier_ids)}. --keep-outliers includes them."
         )
     summary: dict[str, object] = {
@@ -171,13 +182,6 @@ def _split_rows(
     width = store.get_width(key.site)
     rows = rows[: max(_MIN_PROMPTS, int((vector_counts.cumsum() * width <= _MAX_TRAINING_VALUES).sum()))]
     return np.split(rows, [min(_MAX_HELD_OUT_PROMPTS, round(_HELD_OUT_FRACTION * len(rows)))])
-
-
-def _find_outlier_rows(store: StoreReader, key: ActivationKey, rows: np.ndarray) -> np.ndarray:
-    """Those of `rows` that have a norm outlier, apart from a first token, which training never uses."""
-    is_outlier = flag_outliers(store, key, rows, compute_norms(store.read_rows(key, rows)))
-    vector_rows = rows.repeat(store.tokens.lengths[rows] if key.tokens == "all" else 1)
-    return np.unique(vector_rows[is_outlier & store.get_default_rows(key, rows)])
 
 
 def _check_sae_directory(config_path: Path, weights_path: Path, overwrite: bool) -> None:

@@ -30,7 +30,7 @@ def vectors():
 @pytest.fixture
 def stores(tmp_path, vectors):
     """With the outliers, and without their rows."""
-    table = pd.DataFrame({"id": np.arange(300).astype(str), "text": "x", "group": GROUPS})
+    table = pd.DataFrame({"id": np.arange(300).astype(str), "text": np.arange(300).astype(str), "group": GROUPS})
     basinscope.import_vectors(vectors, tmp_path / "all", prompts=table)
     basinscope.import_vectors(np.delete(vectors, OUTLIER_ROWS, 0), tmp_path / "clean", prompts=table.drop(OUTLIER_ROWS))
     return tmp_path / "all", tmp_path / "clean"

@@ -169,6 +169,17 @@ def test_train_by_gives_the_transfer_matrix(datasets):
     assert [image.get_array().tolist() for axes in result.plot().axes for image in axes.images] == [expected]
 
 
+def test_transfer_matrix_shows_the_auc_where_a_shift_puts_accuracy_at_chance(tmp_path):
+    truth, names = np.arange(180) % 2, np.repeat(["a", "negated", "shifted"], 60)
+    vectors = np.random.default_rng(0).normal(size=(180, 4))
+    vectors[:, 0] += 12 * truth * np.where(names == "negated", -1, 1) + 100 * (names != "a")
+    store = import_store(tmp_path, vectors, truth=truth, dataset=names)
+    result = basinscope.analyze_probe(store, "truth", train="dataset=a", test_by="dataset")
+    axes = result.plot().axes[1]
+    assert axes.images[0].get_array().tolist() == [[1, 0, 1]]
+    assert [text.get_text() for text in axes.texts] == ["1.00\n(1.00)", "0.00\n(0.50)", "1.00\n(0.50)"]
+
+
 def test_test_set_that_repeats_training_texts_is_cross_validated(tmp_path):
     rng, source = np.random.default_rng(0), np.tile(np.arange(100), 2)
     columns = {"text": source.astype(str), "label": source % 2, "split": np.repeat(["train", "copy"], 100)}

@@ -191,6 +191,14 @@ def test_width_by_layer_matches_each_layer_and_is_drawn(load_family):
     assert "width_by_layer" not in unlocated.summary and "No width" in unlocated.plot().axes[0].texts[0].get_text()
 
 
+def test_interpolation_selects_the_same_pairs_for_every_layer(load_family):
+    fixture = load_family("llama")
+    options = {"by": "group", "steps": 2, "max_new_tokens": 1, "locate": False, "model": fixture.model}
+    expected = basinscope.inject_interpolate(fixture.store, layer=2, **options).rows[["a", "b"]].to_numpy().tolist()
+    rows = basinscope.inject_interpolate(fixture.store, layer="0,2", **options).rows
+    assert rows[["a", "b"]].to_numpy().tolist() == expected * 2
+
+
 @pytest.mark.slow
 def test_boundary_width_by_layer_is_the_median_of_each_kind(load_family):
     fixture = load_family("llama")

@@ -198,6 +198,14 @@ def test_equal_metric_raises(experiment, options, target):
         experiment.patch(("a", target), **options)
 
 
+def test_figure_and_largest_effects_of_several_pairs_are_pooled(experiment):
+    result = experiment.patch(("a", "b"), ("long", "copy"), site="heads", **ANSWERS)
+    pooled = result.rows["pooled_recovery"]
+    assert (pooled - result.rows["recovery"]).abs().max() > 1e-3
+    np.testing.assert_allclose(result.plot().axes[0].images[0].get_array().ravel(), pooled)
+    assert [abs(row["pooled_recovery"]) for row in result.summary["largest_effects"]] == list(pooled.abs().nlargest(10))
+
+
 def test_pair_with_equal_metric_is_excluded_from_the_mean(experiment):
     result = experiment.patch(("a", "copy"), ("a", "b"), **ANSWERS)
     assert [pair["status"] for pair in result.summary["each_pair"]] == ["same_metric", "patched"]

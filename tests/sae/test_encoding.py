@@ -221,8 +221,6 @@ def test_analyses_of_all_token_codes_exclude_first_tokens(tmp_path, prompts, lla
     basinscope.capture_prompts(prompts, llama, tmp_path / "s", layer=1, tokens="all", sae=tmp_path / "sae")
     store = basinscope.open(tmp_path / "s")
     is_included = np.concatenate([np.arange(len(store.token_ids(row))) > 0 for row in range(12)])
-    rows = basinscope.sae_atlas(store).rows
-    assert np.allclose(rows["mean"], store.codes().toarray()[is_included].mean(axis=0)[rows["feature"]], atol=1e-5)
     assert len(basinscope.analyze_basins(store, space="codes").rows) == is_included.sum()
     assert len(basinscope.analyze_basins(store).rows) == len(is_included)
 

@@ -197,7 +197,7 @@ def _check_lens(axes, rows, summary):
 
 
 def _check_patching(axes, rows, summary):
-    _assert_same_values(axes[0].images[0].get_array(), rows["recovery"])
+    _assert_same_values(axes[0].images[0].get_array(), rows.get("pooled_recovery", rows["recovery"]))
 
 
 def _check_plane(axes, rows, summary):

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from basinscope.core.result import Result, to_jsonable
 from basinscope.store.result_cache import ResultContext
 from basinscope.store.schema.checksums import compute_checksum
@@ -31,7 +33,8 @@ class DatasetContext(ResultContext):
 
     def get_cache_key(self) -> list[Any]:
         codes, outliers = self.dataset.codes, self.dataset.outlier_indices
-        return [codes and codes.fingerprint, *([compute_checksum(outliers)] if len(outliers) else [])]
+        key = [codes and codes.fingerprint, *([compute_checksum(outliers)] if len(outliers) else [])]
+        return [*key, self._count_points()] if self.dataset.activation_key.tokens == "all" else key
 
     def compute_result(self, compute: Callable[[], Result]) -> Result:
         dataset, result, point_count = self.dataset, compute(), len(self.dataset.full_dataset)
@@ -40,7 +43,7 @@ class DatasetContext(ResultContext):
         summary = {
             "layer": dataset.layer,
             **dataset.activation_key.site_parameters,
-            "prompts": point_count,
+            **self._count_points(),
             **space,
             **result.summary,
         }
@@ -53,6 +56,12 @@ class DatasetContext(ResultContext):
                 "A larger --max-points takes more."
             )
         return replace(result, summary=to_jsonable({**summary, "notes": list(dict.fromkeys(notes))}))
+
+    def _count_points(self) -> dict[str, int]:
+        points = self.dataset.full_dataset
+        if self.dataset.activation_key.tokens != "all":
+            return {"prompts": len(points)}
+        return {"prompts": len(np.unique(points.rows)), "points": len(points)}
 
     def _describe_space(self) -> dict[str, Any]:
         codes = self.dataset.codes

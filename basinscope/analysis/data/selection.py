@@ -26,7 +26,7 @@ from basinscope.store.result_cache import ResultContext, get_or_compute_result
 from basinscope.store.schema.checksums import compute_checksum
 from basinscope.store.schema.manifest import ActivationKey, CodeSet
 
-OUTLIERS = Method("outliers", version=2)
+OUTLIERS = Method("outliers", version=3)
 
 MAX_POINTS = 20_000
 ALL_POINTS = limits.MAX_TOKENS

@@ -277,7 +277,7 @@ def _probe_layer(dataset: Dataset, vectors: np.ndarray, tasks: dict[str, ProbeTa
     for train_name, task in tasks.items():
         task_vectors = vectors[task.rows]
         validation = cross_validate(task_vectors, task.label_sets, task.folds, task.is_training)
-        records += [{"train": train_name, **record} for record in task.evaluate(validation)]
+        records += [{"train": train_name, **record} for record in task.evaluate(validation, dataset.rows)]
         if len(tasks) > 1:
             continue
         arrays["folds"] = np.full(len(dataset.full_dataset), _UNUSED_FOLD)

@@ -37,8 +37,8 @@ class ProbeTask:
     def text_predictions(self) -> np.ndarray | None:
         return predict_from_text(self.texts, self.label_sets[0], self.folds, self.is_training)
 
-    def evaluate(self, validation: CrossValidation) -> Iterator[dict[str, Any]]:
-        """A record for each test set."""
+    def evaluate(self, validation: CrossValidation, prompt_rows: np.ndarray) -> Iterator[dict[str, Any]]:
+        """A record for each test set. `prompt_rows` identifies each point's prompt, which several tokens share."""
         predictions = validation.predictions
         for name, rows in pd.Series(self.test_names).groupby(self.test_names).indices.items():
             if not name:
@@ -56,7 +56,7 @@ class ProbeTask:
                 "text_baseline": np.nan,
                 "accuracy_se": _compute_standard_error(is_correct, labels, groups),
                 "text_margin_se": np.nan,
-                "prompts": len(rows),
+                "prompts": len(np.unique(prompt_rows[self.rows[rows]])),
             }
             if len(self.classes) == 2:
                 scores = validation.margins[rows] * (2 * labels - 1)

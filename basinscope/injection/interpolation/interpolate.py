@@ -15,7 +15,7 @@ from basinscope.analysis.data.pipeline import load_dataset, merge_layer_results
 from basinscope.analysis.data.selection import Selection
 from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import require_at_least
-from basinscope.core.layers import LayerChoice
+from basinscope.core.layers import LayerChoice, get_layer_depth
 from basinscope.core.methods import Method
 from basinscope.core.result import Result
 from basinscope.core.types import ClusteringMethod, Dtype, ModelSource
@@ -83,6 +83,7 @@ def inject_interpolate(
     ----------
     pairs
         Pairs `(A, B)` of prompt ids. None selects one pair across the two largest basins or groups, and one in each.
+        Several layers share the pairs of the one nearest two thirds of the depth.
     path
         `"linear"`; `"slerp"`, which rotates about the origin; or `"geodesic"`, the shortest path in the neighbor graph.
     k
@@ -111,18 +112,24 @@ def inject_interpolate(
     session = InjectionSession(store, model, revision, device, dtype, trust_remote_code, progress, adapter)
     comparison = PathComparison(session) if locate and not path_spec.is_linear else None
 
+    keys = resolve_single_token_keys(session.store, layer, tokens)
+    id_pairs, kinds, groups = given_pairs, list[str](), None
+    basin_parameters, basin_summary = dict[str, Any](), dict[str, Any]()
+    if path == "geodesic" and keep_outliers:
+        basin_parameters["keep_outliers"] = True
+    if not given_pairs:
+        pair_key = min(keys, key=lambda key: abs(get_layer_depth(key.layer) - 2 * session.store.block_count / 3))
+        dataset = load_dataset(session.store, Selection(pair_key.layer, pair_key.tokens, keep_outliers=keep_outliers))
+        groups = resolve_groups(dataset, by, basin_options)
+        id_pairs, kinds = sample_contrasting_pairs(dataset, groups, 2)
+        basin_parameters = groups.parameters | dataset.outlier_parameters
+        basin_summary = dataset.annotate_summary(groups.summary, groups.column)
+
     def interpolate_layer(key: ActivationKey) -> Result:
-        id_pairs, kinds, groups = given_pairs, list[str](), None
-        basin_parameters, summary = dict[str, Any](), dict[str, Any](layer=key.layer)
+        summary = {"layer": key.layer, **basin_summary}
+        if groups and key != pair_key:
+            summary["notes"] = [*summary["notes"], f"The pairs were selected at layer {pair_key.layer}."]
         selection = Selection(key.layer, key.tokens, keep_outliers=keep_outliers)
-        if path == "geodesic" and keep_outliers:
-            basin_parameters["keep_outliers"] = True
-        if not given_pairs:
-            dataset = load_dataset(session.store, selection)
-            groups = resolve_groups(dataset, by, basin_options)
-            id_pairs, kinds = sample_contrasting_pairs(dataset, groups, 2)
-            basin_parameters = groups.parameters | dataset.outlier_parameters
-            summary = dataset.annotate_summary(summary | groups.summary, groups.column)
         pair_rows = find_pair_rows(session.store, key, id_pairs)
         labels = pd.DataFrame(id_pairs, columns=["a", "b"]).assign(**{"kind": kinds} if kinds else {})
 
@@ -148,7 +155,7 @@ def inject_interpolate(
         context = session.create_context(key)
         return get_or_compute_result(INTERPOLATION, context, parameters, compute, depends_on=[groups])
 
-    results = list(map(interpolate_layer, resolve_single_token_keys(session.store, layer, tokens)))
+    results = list(map(interpolate_layer, keys))
     transitions = pd.DataFrame(
         {"layer": result.summary["layer"], **pair} for result in results for pair in result.summary["each_pair"]
     )

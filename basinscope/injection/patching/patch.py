@@ -25,6 +25,8 @@ from basinscope.store.result_cache import get_or_compute_result
 
 PATCHING = Method(
     "patching",
+    version=2,
+    faulty_releases=("0.3.0",),
     title="Activation patching",
     description="The target prompt runs with one state of the source prompt. Recovery is 1 at the source's metric.",
     report_order=135,
@@ -89,7 +91,7 @@ def inject_patch(
         One row per layer and position, and `head` for heads, with the columns `layer`, `position`, `token`,
         `source_token`, `value` (the patched metric) and `recovery`: (value − target) / (source − target). With several
         pairs these are means, beside `recovery_se`, `pooled_recovery` and `pairs`. The summary has "source_value",
-        "target_value", "largest_effects" and "each_pair".
+        "target_value", "each_pair", and the "largest_effects" in the column that "ranked_by" names.
 
     Examples
     --------
@@ -117,6 +119,11 @@ def inject_patch(
         answers.add_prefixes(patch_pairs)
         for pair in patch_pairs:
             pair.metric.create_logit_metric(session.model)
+            if not pair.aligned_length:
+                raise InputError(
+                    f"One of the prompts {pair.source_id!r} and {pair.target_id!r} has a single token, whose state "
+                    "cannot be exchanged with a later token's. Use prompts of at least 2 tokens."
+                )
             if not grid.get_aligned_offsets(pair):
                 raise InputError(
                     f"Prompts {pair.source_id!r} and {pair.target_id!r} are aligned only at their last "

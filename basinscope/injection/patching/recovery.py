@@ -28,7 +28,9 @@ def summarize_measurements(
             "undefined. Choose prompts, or a --target and --against, on which they differ."
         )
     rows = _build_rows(grid, patched, position_choice, target_length)
-    largest = rows.iloc[np.argsort(-rows["recovery"].abs().to_numpy(), kind="stable")[:_LARGEST_EFFECT_COUNT]]
+    # One pair with a small difference can dominate the plain mean of several.
+    ranked_by = "pooled_recovery" if len(patched) > 1 else "recovery"
+    largest = rows.iloc[np.argsort(-rows[ranked_by].abs().to_numpy(), kind="stable")[:_LARGEST_EFFECT_COUNT]]
     is_aligned = any(
         len(m.pair.source_tokens) != target_length or len(m.pair.target_tokens) != target_length for m in patched
     )
@@ -40,6 +42,7 @@ def summarize_measurements(
         "target_value": np.mean([measurement.target_value for measurement in patched]),
         "aligned_at_ends": is_aligned,
         "stored_states": sum(measurement.stored_state_count for measurement in patched),
+        "ranked_by": ranked_by,
         "largest_effects": largest.to_dict("records"),
         "each_pair": list(map(_describe_pair, measurements)),
         "notes": _collect_notes(measurements, patched, is_aligned),
@@ -113,8 +116,8 @@ def _collect_notes(
     if is_aligned:
         notes.append(
             f"The prompts have different lengths, so they are aligned at their ends. Positions count from 0 in the "
-            f"{'longest ' if len(measurements) > 1 else ''}target, and those that a pair lacks in either prompt are "
-            "not patched."
+            f"{'longest ' if len(measurements) > 1 else ''}target, and those up to the shorter prompt's first token "
+            "are not patched."
         )
     if skipped := [measurement for measurement in measurements if measurement.values is None]:
         notes.append(
