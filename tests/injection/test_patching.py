@@ -110,9 +110,7 @@ def test_other_families_patch_the_residual_and_refuse_components(tmp_path, check
         experiment.patch(("a", "b"), site="heads", **ANSWERS)
 
 
-@pytest.mark.parametrize(
-    ("source", "target", "positions"), [("short", "long", [4, 5, 6]), ("long", "short", [0, 1, 2])]
-)
+@pytest.mark.parametrize(("source", "target", "positions"), [("short", "long", [5, 6]), ("long", "short", [1, 2])])
 def test_prompts_of_different_lengths_are_aligned_at_their_ends(experiment, source, target, positions):
     result = experiment.patch((source, target), layer="embed,0-3", **ANSWERS)
     assert result.rows["position"].unique().tolist() == positions
@@ -177,8 +175,8 @@ def test_mean_of_pairs_with_their_own_answers(experiment):
     np.testing.assert_allclose(rows["recovery_se"], cells["recovery"].sem(), atol=1e-4)
     pooled = [np.average(cell["recovery"], weights=cell["gap"]) for _, cell in cells]
     np.testing.assert_allclose(rows["pooled_recovery"], pooled, atol=1e-4)
-    assert rows["pairs"].head(6).tolist() == [1, 1, 1, 2, 2, 2]
-    assert rows["token"].iloc[3:6].tolist() == list("dog") and rows["source_token"].iloc[3:6].tolist() == [""] * 3
+    assert rows["pairs"].head(6).tolist() == [1, 1, 1, 1, 2, 2]
+    assert rows["token"].iloc[3:6].tolist() == list("dog") and rows["source_token"].iloc[3:6].tolist() == ["c", "", ""]
 
 
 def test_distinct_answer_columns_are_read_from_the_source(experiment):
@@ -216,7 +214,7 @@ def test_pair_with_equal_metric_is_excluded_from_the_mean(experiment):
 def test_stored_states_are_used(tmp_path, checkpoint):
     experiment = Experiment("llama", checkpoint("llama"), tmp_path, layer="0,2", tokens=["all", "mean", "-2"])
     result = experiment.patch(("long", "b"), **ANSWERS)
-    assert result.summary["stored_states"] == 2 * 6
+    assert result.summary["stored_states"] == 2 * 5
     experiment.assert_rows_match(result, "long", "b")
 
 

@@ -39,8 +39,9 @@ class PatchPair:
 
     @property
     def aligned_length(self) -> int:
-        """The number of final tokens that both prompts have."""
-        return min(len(self.source_tokens), len(self.target_tokens))
+        """The number of final tokens that can be patched. A first token, an attention sink, matches only another."""
+        shorter, longer = sorted([len(self.source_tokens), len(self.target_tokens)])
+        return shorter - (shorter < longer)
 
     def is_in_shared_prefix(self, offset: int) -> bool:
         """Whether the prompts have the same tokens up to `offset`, a negative index, and thus the same states there."""
