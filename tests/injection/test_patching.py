@@ -141,7 +141,7 @@ def test_heads_are_patched_at_chosen_positions_separately_or_jointly(experiment)
     experiment.assert_rows_match(result, "a", "b")
     result = experiment.patch(("short", "long"), site="heads", position="all", joint=True, **ANSWERS)
     assert len(result.rows) == BLOCKS * HEAD_COUNT
-    experiment.assert_rows_match(result, "short", "long", joint_offsets=[-3, -2, -1])
+    experiment.assert_rows_match(result, "short", "long", joint_offsets=[-2, -1])
 
 
 def test_patching_all_positions_jointly_recovers_the_source(experiment):
@@ -259,7 +259,7 @@ def test_imported_vector_is_patched_as_stored(tmp_path, experiment):
         ([("a", "b")], {"site": "mlp", "layer": "embed"}, "no layer embed"),
         ([("a", "b")], {"position": 6}, "positions 0-5"),
         ([("a", "b")], {"position": "4-2"}, "Cannot read"),
-        ([("short", "long")], {"position": 0}, "aligned only at their last 3"),
+        ([("short", "long")], {"position": 0}, "aligned only at their last 2"),
         ([("a", "b")], {"target": "cat"}, "3 tokens"),
         ([("a", "b")], {"target": "x", "target_column": "answer"}, "not both"),
         ([("copy", "b")], {"target_column": "answer"}, "'copy' has no answer"),
