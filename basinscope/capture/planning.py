@@ -21,7 +21,7 @@ from basinscope.prompts.table import PromptTable
 from basinscope.store.chat_time import get_chat_time
 from basinscope.store.reader import StoreReader
 from basinscope.store.schema.layout import StoreLayout
-from basinscope.store.schema.manifest import ActivationKey, ArrayKey, GenerationKey, GenerationSpec, HeadShape
+from basinscope.store.schema.manifest import ActivationKey, ArrayKey, GenerationSpec, HeadShape
 from basinscope.store.schema.token_choices import get_span_column, has_stored_positions, is_mean_choice
 from basinscope.store.schema.tokens import TokenTable
 
@@ -29,7 +29,7 @@ _DEFAULT_TOKEN_CHOICES = ("last", "mean")
 _MAX_WINDOW_TOKENS = 32_768
 _MAX_WINDOW_BYTES = 1 << 30
 # After compression, which removes the zero bytes of a 16-bit value stored as float32.
-_BYTES_PER_VALUE = {"float32": 3.6, "float16": 2.9, "bfloat16": 1.9}
+_BYTES_PER_VALUE = {"float32": 3.6, "float16": 1.8, "bfloat16": 1.45}
 
 
 class ModelLike(TokenizerLike, Protocol):
@@ -65,9 +65,7 @@ class CapturePlan:
         return int(vector_bytes + text_bytes + 4 * manifest.token_count)
 
     def get_bytes_per_row(self, key: ArrayKey) -> float:
-        is_mean = not isinstance(key, GenerationKey) and is_mean_choice(key.tokens)
-        value_count = math.prod(self.layout.manifest.get_array_spec(key).shape[1:])
-        return value_count * _BYTES_PER_VALUE["float32" if is_mean else self.dtype]
+        return math.prod(self.layout.manifest.get_array_spec(key).shape[1:]) * _BYTES_PER_VALUE[self.dtype]
 
 
 @dataclass(frozen=True)
@@ -168,8 +166,6 @@ def plan_capture(
         generated=generated,
         mean_excludes="first",
         chat_time=chat_time and chat_time.isoformat(),
-        # A GPU produces half-precision vectors faster than a few cores compress them with zstd.
-        compressor="zstd" if model.dtype == "float32" else "lz4",
     )
     layout.conflicts += conflicts
     model_name = format_model_name({"model": model.name, "adapter": model.adapter})

@@ -79,8 +79,8 @@ def test_resume_after_any_failed_write_gives_the_expected_data(tmp_path, prompts
         assert job == "append" or resumed.summary["prompts_run"] == 12 - committed[-1]
         assert_same_data(path, expected)
         assert not list(path.rglob(f"*{files.UNFINISHED_SUFFIX}"))
-    assert committed == sorted(committed)
-    assert set(committed) == ({0, 4, 8, 12} if job == "capture" else {6, 8, 12})
+    # Later windows are written while the first is committed, so no failure need fall between the first two commits.
+    assert set(committed) - {4} == ({0, 8, 12} if job == "capture" else {6, 8, 12})
 
 
 @pytest.mark.slow

@@ -2,14 +2,18 @@
 
 import threading
 import time
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+import xarray
 import zarr
 
 import basinscope
 from basinscope.capture import scheduling
+from basinscope.store.schema.layout import StoreLayout
 from basinscope.store.writing.writer import StoreWriter
 from tests.support.reference_model import ReferenceModel, compute_relative_error
 from tests.support.tiny_models import save_checkpoint
@@ -76,17 +80,44 @@ def test_overflow_preserves_the_store_being_overwritten(store, tmp_path, prompts
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dtype", "compressor"), [("float32", "zstd"), ("bfloat16", "lz4"), ("float16", "lz4")])
-def test_plain_zarr_reads_every_array_and_pack_uses_zstd(tmp_path, llama, prompts, small_windows, dtype, compressor):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_plain_zarr_reads_every_array(tmp_path, llama, prompts, small_windows, dtype):
     options = {"layer": 1, "tokens": ["last", "all"], "generate": 3, "dtype": dtype}
     basinscope.capture_prompts(prompts[:10], llama.name, tmp_path / "s", **options)
     basinscope.pack(tmp_path / "s", tmp_path / "s.zip")
     store = basinscope.open(tmp_path / "s")
-    for source, expected in (tmp_path / "s", compressor), (zarr.storage.ZipStore(tmp_path / "s.zip"), "zstd"):
+    for source in tmp_path / "s", zarr.storage.ZipStore(tmp_path / "s.zip"):
         root = zarr.open_group(source, mode="r")
         vectors = root["vectors/last/blocks.1.hook_resid_post"]
-        assert vectors.metadata.to_dict()["codecs"][1]["configuration"]["cname"] == expected
         assert np.array_equal(vectors[:], store.vectors(1, "last"))
         assert np.array_equal(root["generated/blocks.1.hook_resid_post"][9], store.trajectories(1)[9])
         assert root["prompts/text"][:].tolist() == prompts["text"][:10].tolist()
         assert root["tokens/ids"][:].tolist() == [token for row in range(10) for token in store.token_ids(row)]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_means_are_rounded_once_to_the_dtype_of_the_model(tmp_path, llama, prompts, dtype):
+    basinscope.capture_prompts(prompts, llama.name, tmp_path / "s", layer=2, tokens=["mean", "all"], dtype=dtype)
+    store = basinscope.open(tmp_path / "s")
+    states = np.split(store.vectors(2, "all"), np.cumsum([len(store.token_ids(row)) for row in range(11)]))
+    exact = np.array([prompt[1:].mean(axis=0, dtype=np.float64) for prompt in states])
+    group = xarray.open_zarr(tmp_path / "s", group="vectors/mean", consolidated=False, chunks=None)
+    means = torch.tensor(group["blocks.2.hook_resid_post"].to_numpy())
+    assert means.dtype == torch.float32
+    assert torch.equal(means.to(getattr(torch, dtype)).float(), means)
+    assert means.numpy() == pytest.approx(exact, rel=0.501 * torch.finfo(getattr(torch, dtype)).eps, abs=1e-7)
+
+
+def test_an_lz4_store_stays_lz4_after_an_append(tmp_path, llama, prompts, monkeypatch):
+    """Release 0.3.0 wrote half-precision captures with LZ4."""
+    model, path = basinscope.load_model(llama.name, dtype="bfloat16"), tmp_path / "s"
+    with monkeypatch.context() as patch:
+        patch.setattr(StoreLayout, "create", partial(StoreLayout.create, compressor="lz4"))
+        basinscope.capture_prompts(prompts[:5], model, path, layer=1)
+    stored = basinscope.open(path).vectors(1, "mean")
+    basinscope.capture_prompts(prompts, model, path, append=True)
+    means = zarr.open_array(path / "vectors/mean/blocks.1.hook_resid_post", mode="r")
+    assert means.metadata.to_dict()["codecs"][1]["configuration"]["cname"] == "lz4"
+    assert np.array_equal(means[:5], stored)
+    assert np.array_equal(means[:], basinscope.open(path).vectors(1, "mean"))
+    assert basinscope.verify(path).summary["faults"] == 0

@@ -92,7 +92,9 @@ class _ComponentReader:
         if len(rows) == len(self._bag_offsets):
             vectors = states.index_select(0, rows)
         else:
-            vectors = embedding_bag(rows, states.float(), self._bag_offsets.to(rows.device), mode="mean")
+            # Summed in float32, then rounded to the precision of the inputs, which halves the bytes to store.
+            means = embedding_bag(rows, states.float(), self._bag_offsets.to(rows.device), mode="mean")
+            vectors = means.to(states.dtype)
         self._dtype, self._states[depth] = hidden.dtype, vectors.to(self._device)
 
     def create_responses(self) -> list[Response]:

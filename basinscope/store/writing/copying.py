@@ -15,7 +15,7 @@ from basinscope.store.documents import write_document
 from basinscope.store.reader import StoreReader
 from basinscope.store.schema.layout import StoreLayout
 from basinscope.store.schema.manifest import ActivationKey
-from basinscope.store.writing.writer import StoreWriter
+from basinscope.store.writing.writer import StoreWriter, WindowArrays
 
 
 def copy_store(
@@ -59,7 +59,8 @@ def copy_store(
     writer.initialize_store()
     for window in range(manifest.window_count):
         window_rows = rows[manifest.get_window_rows(window)]
-        writer.commit_window(window, {key: partial(store.read_rows, key, window_rows) for key in manifest.array_keys})
+        arrays: WindowArrays = {key: partial(store.read_rows, key, window_rows) for key in manifest.array_keys}
+        writer.commit_window(window, writer.write_window(window, arrays))
         progress_callback(len(window_rows))
     writer.finalize()
     copy = StoreReader(target, manifest, store.name)

@@ -40,7 +40,7 @@ class StagingArea:
         with create_writer_pool() as pool:
             for slot, arrays in zip(slots, windows, strict=True):
                 container = ZarrContainer(DirectoryBackend(self._directory / (attempt := uuid.uuid4().hex)))
-                staged.append((slot.window, attempt, slot.write(container, arrays, pool.map)))
+                staged.append((slot.window, attempt, dict(slot.write(container, arrays, pool.map))))
         return staged
 
     def commit_attempt(self, attempt: str) -> None:

@@ -18,10 +18,17 @@ from basinscope.store.schema.layout import StoreLayout
 from basinscope.store.schema.manifest import ArrayKey, GenerationKey
 from basinscope.store.writing.cleanup import remove_store_files, remove_temporary_files
 from basinscope.store.writing.staging import clear_staging, open_staging_area
-from basinscope.store.writing.writer import StoreWriter, WindowArrays, WindowRequest, create_writer_pool
+from basinscope.store.writing.writer import (
+    StoreWriter,
+    WindowArrays,
+    WindowChecksums,
+    WindowRequest,
+    create_writer_pool,
+)
 
 Job = Callable[[], list[WindowArrays]]
 """Computes a group of windows."""
+type _StartedWindows = list[tuple[int, WindowChecksums]]
 
 # Groups that are computed and not yet on the disk. It bounds memory when the disk is slower than the model.
 _MAX_PENDING_GROUPS = 2
@@ -37,9 +44,10 @@ class WritePlan:
         self._generated_mean_keys = {key for key in manifest.activation_keys if key.tokens == "generated"}
         self.missing: dict[int, dict[ArrayKey, int]] = {}
         """For each incomplete window and array: the number of prompts that are already valid."""
+        paths = {key: key.path for key in manifest.array_keys}
         for window in range(manifest.window_count):
             commit, row_count = report.valid_commits.get(window, {}), len(manifest.get_window_rows(window))
-            valid_counts = {key: commit.get(key.path, (0, ""))[0] for key in manifest.array_keys}
+            valid_counts = {key: commit.get(path, (0, ""))[0] for key, path in paths.items()}
             # A second decoding could choose other tokens, so its arrays are recomputed together.
             decoded_count = min((valid_counts[key] for key in manifest.generation_keys), default=0)
             valid_counts |= dict.fromkeys(manifest.generation_keys, decoded_count)
@@ -73,8 +81,9 @@ class WritePlan:
 
     def require_disk_space(self, get_row_bytes: Callable[[ArrayKey], float]) -> None:
         manifest = self._layout.manifest
+        row_bytes = {key: get_row_bytes(key) for key in manifest.array_keys}
         required_bytes = sum(
-            len(self._layout.get_row_span(key, manifest.get_window_rows(window)[valid_count:])) * get_row_bytes(key)
+            len(self._layout.get_row_span(key, manifest.get_window_rows(window)[valid_count:])) * row_bytes[key]
             for window, valid_counts in self.missing.items()
             for key, valid_count in valid_counts.items()
         )
@@ -115,7 +124,7 @@ class WritePlan:
                     initialize()
                     for window, attempt, checksums in staged:
                         staging.commit_attempt(attempt)
-                        writer.write_commit_record(window, checksums)
+                        writer.commit_window(window, checksums.items())
                         progress_callback(len(self.get_missing_rows(window)))
         else:
             _stream_to_disk(writer, groups, initialize)
@@ -153,7 +162,8 @@ class WritePlan:
                 if stored.table_checksums[path] == manifest.table_checksums[path]
             }
         remove_temporary_files(root)
-        writer.initialize_store(valid_paths)
+        with create_writer_pool() as pool:
+            writer.initialize_store(valid_paths, pool.map)
         self._container.write_manifest(manifest.to_document())
 
 
@@ -170,22 +180,33 @@ def _prepend_stored_rows(job: Job, stored_rows: list[dict[ArrayKey, tuple[np.nda
 def _stream_to_disk(
     writer: StoreWriter, groups: Iterator[tuple[list[int], Job]], initialize: Callable[[], None]
 ) -> None:
-    """Run the jobs in this thread, while other threads read their arrays from the device and commit them in order."""
+    """Run the jobs in this thread, while a pool reads their arrays from the device and writes them.
+
+    One thread queues the writes and another commits the windows in order, so the pool never waits for a commit.
+    """
     pending: deque[Future[None]] = deque()
 
-    def commit_group(previous: Future[None] | None, windows: list[int], group: list[WindowArrays]) -> None:
+    def start_group(
+        previous: Future[_StartedWindows] | None, windows: list[int], group: list[WindowArrays]
+    ) -> _StartedWindows:
+        if previous:
+            previous.result()  # nothing is written unless the store is initialized
+        else:  # reading raises if the model overflowed, which must leave the directory unchanged
+            deque(pool.map(lambda read: read().shape, group[0].values()), maxlen=0)
+            initialize()
+        return [(window, writer.write_window(window, group.pop(0), pool.map)) for window in windows]
+
+    def commit_group(previous: Future[None] | None, started: Future[_StartedWindows]) -> None:
         if previous:
             previous.result()  # nothing is committed after a failed write
-        else:  # reading raises if the model overflowed, which must leave the directory unchanged
-            deque(pool.map(lambda read: read(), group[0].values()), maxlen=0)
-            initialize()
-        for window in windows:
-            writer.commit_window(window, group.pop(0), pool.map)
+        for window, checksums in started.result():
+            writer.commit_window(window, checksums)
 
-    with create_writer_pool() as pool, ThreadPoolExecutor(1) as committer:
+    started = None
+    with create_writer_pool() as pool, ThreadPoolExecutor(1) as starter, ThreadPoolExecutor(1) as committer:
         for windows, job in groups:
-            group = job()
-            pending.append(committer.submit(commit_group, pending[-1] if pending else None, windows, group))
+            started = starter.submit(start_group, started, windows, job())
+            pending.append(committer.submit(commit_group, pending[-1] if pending else None, started))
             while len(pending) > _MAX_PENDING_GROUPS or (len(pending) > 1 and pending[0].done()):
                 pending.popleft().result()
     for future in pending:

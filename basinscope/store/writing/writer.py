@@ -1,6 +1,7 @@
 """Writes a store one window at a time. A window's chunks are synced before its commit record is written."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,6 +18,10 @@ from basinscope.store.schema.nodes import ArraySpec
 
 WindowArrays = dict[ArrayKey, Callable[[], np.ndarray]]
 """For each array of a window, the function that returns its rows. A writer thread calls it."""
+type WindowChecksums = Iterable[tuple[str, tuple[int, str]]]
+"""The items of a `CommitRecord`. Each is yielded when its array is on the disk."""
+type MapFunction = Callable[..., Iterable]
+"""`map`, or the `map` of an executor if the container is a directory."""
 
 
 class WindowRequest(NamedTuple):
@@ -42,11 +47,7 @@ class WindowSlot:
     targets: dict[ArrayKey, tuple[ArraySpec, range]]
     window_hash: HashAlgorithm
 
-    def write(
-        self, container: Container, arrays: WindowArrays, map_function: Callable[..., Iterable] = map
-    ) -> CommitRecord:
-        """`map_function` may run in parallel only if the container is a directory."""
-
+    def write(self, container: Container, arrays: WindowArrays, map_function: MapFunction = map) -> WindowChecksums:
         def write_array(key: ArrayKey) -> tuple[str, tuple[int, str]]:
             (spec, span), values = self.targets[key], arrays[key]()
             if values.shape != (shape := (len(span), *spec.shape[1:])):
@@ -56,7 +57,7 @@ class WindowSlot:
             container.write(spec, span.start, values)
             return key.path, (self.prompt_count, compute_checksum(values, self.window_hash))
 
-        return dict(map_function(write_array, self.targets))
+        return map_function(write_array, self.targets)
 
 
 class StoreWriter:
@@ -67,18 +68,16 @@ class StoreWriter:
         self._layout = layout
         self._commits = commits or {}
 
-    def initialize_store(self, valid_paths: Collection[str] = ()) -> None:
+    def initialize_store(self, valid_paths: Collection[str] = (), map_function: MapFunction = map) -> None:
         """Create every node, and write the table arrays that are not in `valid_paths`."""
         manifest = self._layout.manifest
-        for node in manifest.get_node_specs():
-            self._container.create_node(node)
-        for path, spec in manifest.get_table_specs().items():
-            if path not in valid_paths:
-                self._container.write(spec, 0, self._layout.table[path])
+        deque(map_function(self._container.create_node, manifest.get_node_specs()), maxlen=0)
+        specs = [spec for path, spec in manifest.get_table_specs().items() if path not in valid_paths]
+        deque(map_function(lambda spec: self._container.write(spec, 0, self._layout.table[spec.path]), specs), maxlen=0)
 
-    def commit_window(self, window: int, arrays: WindowArrays, map_function: Callable[..., Iterable] = map) -> None:
-        """Write and commit the window's rows of `arrays`. Its other committed arrays are kept."""
-        self.write_commit_record(window, self.create_slot(window, arrays).write(self._container, arrays, map_function))
+    def write_window(self, window: int, arrays: WindowArrays, map_function: MapFunction = map) -> WindowChecksums:
+        """Start writing the window's rows of `arrays`. Pass the result to `commit_window`."""
+        return self.create_slot(window, arrays).write(self._container, arrays, map_function)
 
     def create_slot(self, window: int, keys: Iterable[ArrayKey]) -> WindowSlot:
         manifest = self._layout.manifest
@@ -86,8 +85,9 @@ class StoreWriter:
         targets = {key: (manifest.get_array_spec(key), self._layout.get_row_span(key, rows)) for key in keys}
         return WindowSlot(window, len(rows), targets, manifest.window_hash)
 
-    def write_commit_record(self, window: int, checksums: CommitRecord) -> None:
-        commit, spec = {**self._commits.get(window, {}), **checksums}, self._layout.manifest.commits_spec
+    def commit_window(self, window: int, checksums: WindowChecksums) -> None:
+        """Wait for the arrays of `checksums`, and commit them. The window's other committed arrays are kept."""
+        commit, spec = self._commits.get(window, {}) | dict(checksums), self._layout.manifest.commits_spec
         self._container.write(spec, window, np.array([encode_canonical_json(commit).decode()], dtype=object))
         self._commits[window] = commit
 

@@ -1,0 +1,73 @@
+"""Encodes chunks as Blosc frames, with a faster encoder for float32 values that were widened from half precision.
+
+Blosc's byte shuffle stores byte 0 of every value in a block, then byte 1, and so on. The library runs one codec on all
+four of these byte planes. In widened values the low planes are zero, the mantissa is incompressible, and the exponent
+has few distinct values but few repeats, so a codec for each plane is over twice as fast. Any Blosc decodes it.
+The frame format is in c-blosc's README_CHUNK_FORMAT.rst.
+"""
+
+import math
+import struct
+from compression import zstd
+from functools import lru_cache
+from itertools import accumulate
+
+import numpy as np
+from numcodecs import Blosc
+
+from basinscope.store.schema.nodes import Compressor
+
+BLOSC_BLOCK_BYTES = 256 << 10  # twice as fast as Blosc's default on activations, and smaller
+BLOSC_LEVEL = 1
+
+# Format version, codec version, flags, item size, decoded size, block size and frame size.
+_HEADER = struct.Struct("<4B3I")
+_ZSTD_WITH_BYTE_SHUFFLE = 4 << 5 | 1
+_MIN_PLANE_BYTES = 1 << 12  # Blosc does not split small blocks into planes
+_MAX_PLANE_BYTES = 1 << 19
+_MANTISSA_PLANE = 2
+# A negative level only finds long repeats, such as padding. The smallest hash table leaves almost only Huffman coding.
+_REPEAT_OPTIONS: dict[int, int] = {zstd.CompressionParameter.compression_level: -64}
+_HUFFMAN_OPTIONS: dict[int, int] = {
+    zstd.CompressionParameter.compression_level: 1,
+    zstd.CompressionParameter.hash_log: 6,
+    zstd.CompressionParameter.min_match: 7,
+}
+
+
+def encode_frame(chunk: np.ndarray, compressor: Compressor) -> bytes:
+    """`chunk` must be C-contiguous and little-endian."""
+    block_count = math.gcd(chunk.size, 1 << ((chunk.size - 1) // _MAX_PLANE_BYTES).bit_length())
+    if compressor == "zstd" and chunk.dtype == "<f4" and chunk.size >= _MIN_PLANE_BYTES:
+        blocks = chunk.view("<u4").reshape(block_count, -1)
+        used_bits = int(np.bitwise_or.reduce(blocks, axis=None))
+        if not used_bits & 0xFF:
+            return _encode_blocks(blocks, used_bits)
+    return Blosc(compressor, BLOSC_LEVEL, Blosc.SHUFFLE, BLOSC_BLOCK_BYTES).encode(chunk)
+
+
+def _encode_blocks(blocks: np.ndarray, used_bits: int) -> bytes:
+    """`blocks` is `[block, value]` uint32, and `used_bits` is the bitwise or of its values."""
+    encoded = [[part for index in range(4) for part in _encode_plane(block, index, used_bits)] for block in blocks]
+    sizes = [sum(map(len, parts)) for parts in encoded]
+    *offsets, frame_size = accumulate(sizes, initial=_HEADER.size + 4 * len(blocks))
+    header = _HEADER.pack(2, 1, _ZSTD_WITH_BYTE_SHUFFLE, 4, blocks.nbytes, blocks[0].nbytes, frame_size)
+    offset_table = struct.pack(f"<{len(offsets)}I", *offsets)
+    return b"".join([header, offset_table, *(part for parts in encoded for part in parts)])
+
+
+def _encode_plane(block: np.ndarray, index: int, used_bits: int) -> tuple[bytes, bytes]:
+    """Return the size prefix and the stream of byte `index` of each value."""
+    if not used_bits >> 8 * index & 0xFF:
+        stream = _compress_zeros(len(block))
+    else:
+        plane = np.right_shift(block, 8 * index, out=np.empty(len(block), np.uint8), casting="unsafe")
+        stream = zstd.compress(plane.data, options=_REPEAT_OPTIONS if index == _MANTISSA_PLANE else _HUFFMAN_OPTIONS)
+        if len(stream) >= len(plane):  # Blosc reads a stream of the plane's size as uncompressed
+            stream = plane.tobytes()
+    return struct.pack("<I", len(stream)), stream
+
+
+@lru_cache(16)
+def _compress_zeros(byte_count: int) -> bytes:
+    return zstd.compress(bytes(byte_count))
