@@ -6,13 +6,14 @@ import os
 import re
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from safetensors import safe_open
@@ -35,6 +36,7 @@ from basinscope.sae.converters import CONVERTERS, SPARSIFY_WEIGHTS, ConvertedSae
 
 if TYPE_CHECKING:
     from basinscope.sae.encoder import SaeEncoder
+    from basinscope.store.schema.tokens import TokenTable
 
 CONFIG, WEIGHTS = "cfg.json", "sae_weights.safetensors"
 _GEMMA_CONFIG, GEMMA_WEIGHTS = "config.json", "params.safetensors"
@@ -49,6 +51,20 @@ _MODULE_SITES: dict[str, Site] = {
     ".self_attn.o_proj.input": "heads",
 }
 _POST_NORM_MODELS = re.compile(r"(gemma|olmo)-?[2-9](?!b)", re.IGNORECASE)
+# Their first block reads more than the token embedding: they add a position embedding, or normalize.
+_POSITION_EMBEDDING_MODELS = re.compile(r"gpt-?2|gpt-neo(?!x)|\bopt-|bloom|tiny-?stories", re.IGNORECASE)
+# The keys of `model_from_pretrained_kwargs`. These TransformerLens options change only the values of the heads,
+_HEAD_OPTIONS = ("fold_value_biases", "refactor_factored_attn_matrices")
+# and these change no site by more than rounding, except for the centering that `is_centered` reproduces.
+_NEUTRAL_OPTIONS = (
+    *("center_writing_weights", "center_unembed", "fold_ln", "default_prepend_bos", "default_padding_side", "n_ctx"),
+    *("dtype", "torch_dtype", "device", "device_map", "n_devices", "move_to_device", "low_cpu_mem_usage"),
+    *("attn_implementation", "first_n_layers", "trust_remote_code", "cache_dir", "local_files_only", "token"),
+)
+# These formats do not record whether training prepended BOS, and sae-lens's loaders always say that it did.
+_LOADERS_WITHOUT_BOS = ("dictionary_learning_1", "qwen_scope", "sparsify")
+# The text of a BOS token: none if the tokenizer added it, and otherwise such as <|endoftext|> or [CLS].
+_BOS_TEXT = re.compile(r"|<.+>|\[.+\]")
 
 
 class SaeFiles:
@@ -61,7 +77,7 @@ class SaeFiles:
         """An absolute path or a `release:id`, which is independent of the working directory."""
         self.name = local_path.resolve().name if is_local else str(name)
         with self._translate_errors("files"):
-            directory, neuronpedia_id = (local_path.resolve(), None) if is_local else _find_release(self.name)
+            directory, release_metadata = (local_path.resolve(), {}) if is_local else _find_release(self.name)
             self._weights_path = _find_weights(directory)
             self._config, shape = _read_config_and_shape(self._weights_path)
             key = ["sae config", self._config, get_library_versions(["sae-lens"])]
@@ -69,8 +85,8 @@ class SaeFiles:
             self._check_settings(directory, config)
             self.architecture: str = config["architecture"]
             self.features, self.width = int(config["d_sae"]), int(config["d_in"])
-        self._metadata: dict[str, Any] = config.get("metadata") or {}
-        self.neuronpedia_id: str | None = neuronpedia_id or self._metadata.get("neuronpedia_id")
+        self._metadata: dict[str, Any] = (config.get("metadata") or {}) | release_metadata
+        self.neuronpedia_id: str | None = self._metadata.get("neuronpedia_id")
         self.model_fingerprint: str | None = self._metadata.get("model_fingerprint")
         """Only `sae train` records the weights that an SAE was trained on."""
         if self.architecture == "temporal" or "transcoder" in self.architecture:
@@ -80,8 +96,13 @@ class SaeFiles:
                 f"The weights of SAE {self.name!r} do not have the shape in its config. Download it again."
             )
         self.layer, self.site = self._resolve_hook()
-        model_options = self._metadata.get("model_from_pretrained_kwargs") or {}
-        self.is_centered = self.site != "heads" and bool(model_options.get("center_writing_weights"))
+        self._model_options: dict[str, Any] = self._metadata.get("model_from_pretrained_kwargs") or {}
+        self.is_centered = self.site != "heads" and bool(self._model_options.get("center_writing_weights"))
+        if self.site == "heads" and (option := next(filter(self._model_options.get, _HEAD_OPTIONS), None)):
+            raise InputError(
+                f"SAE {self.name!r} was trained on the heads of a model that TransformerLens changed with {option}, "
+                "so its inputs differ from the stored ones. Use another SAE, or fit one with sae train --site heads."
+            )
 
     @cached_property
     def fingerprint(self) -> str:
@@ -122,6 +143,23 @@ class SaeFiles:
                 f"SAE {self.name!r} reads a module's output before the normalization that this model applies to it, "
                 f"and --site {self.site} is after it. Use an SAE of the residual stream."
             )
+        reads_token_embedding = self._metadata.get("hook_name") == "hook_embed"
+        if reads_token_embedding and _POSITION_EMBEDDING_MODELS.search(normalize_model_name(trained_on or "")):
+            raise InputError(
+                f"SAE {self.name!r} reads the token embedding alone, and layer embed of {trained_on} is the input of "
+                "its first block, which differs. Use an SAE of blocks.0.hook_resid_pre."
+            )
+        other_options = {
+            key: value
+            for key, value in self._model_options.items()
+            if key not in (*_NEUTRAL_OPTIONS, *_HEAD_OPTIONS)
+            and not (value is None or value is False or (key == "revision" and value in ("main", model.get(key))))
+        }
+        if other_options and not allow_other_model:
+            raise InputError(
+                f"SAE {self.name!r} was trained on a model that was loaded with {other_options!r:.120}, which can "
+                "change its activations. If this is that model, pass --allow-other-model."
+            )
         has_same_weights = self.model_fingerprint and self.model_fingerprint == model.get("fingerprint")
         if (
             trained_on
@@ -132,6 +170,18 @@ class SaeFiles:
             raise InputError(
                 f"SAE {self.name!r} was trained on {trained_on}, not on {format_model_name(model)}. If that is a "
                 "copy or a fine-tune of it, pass --allow-other-model."
+            )
+
+    def require_bos(self, tokens: TokenTable, options: Mapping[str, Any]) -> None:
+        """Refuse prompts without BOS, if the SAE was trained with it. `options` are those of their capture."""
+        has_setting = self._weights_path.name not in CONVERTERS
+        if not (has_setting and self._metadata.get("prepend_bos") and len(tokens.ids)) or options.get("chat"):
+            return  # imported vectors have no tokens, and a chat template decides the first token
+        _, rows = np.unique(tokens.ids[tokens.offsets[:-1]], return_index=True)
+        if not all(_BOS_TEXT.fullmatch(tokens.get_token_texts(row)[0]) for row in rows):
+            raise InputError(
+                f"SAE {self.name!r} was trained on text that starts with BOS (prepend_bos), and this tokenizer adds "
+                'none. Capture with that token in --template, such as "<|endoftext|>{text}" for GPT-2 and Pythia.'
             )
 
     def _check_settings(self, directory: Path, config: dict[str, Any]) -> None:
@@ -157,6 +207,8 @@ class SaeFiles:
 
     def _resolve_hook(self) -> tuple[Layer, Site]:
         hook = str(self._metadata.get("hook_name") or "")
+        if (head := self._metadata.get("hook_head_index")) is not None:
+            raise InputError(f"SAE {self.name!r} reads only head {head}. Use an SAE of all heads, or of another site.")
         if hook == "hook_embed":
             return EMBED, "resid"
         if site := find_hook_site(hook):
@@ -184,6 +236,7 @@ class SaeFiles:
     @contextmanager
     def _translate_errors(self, component: str) -> Iterator[None]:
         with translate_load_errors(self.name, component, "SAE"), warnings.catch_warnings():
+            # Each of those options is reproduced or refused here.
             warnings.filterwarnings("ignore", r"\s*This SAE has non-empty model_from_pretrained_kwargs")
             yield
 
@@ -240,20 +293,20 @@ def _apply_config_defaults(config: dict[str, Any]) -> dict[str, Any]:
     return handle_config_defaulting(dict(config))
 
 
-def _find_release(name: str) -> tuple[Path, str | None]:
+def _find_release(name: str) -> tuple[Path, dict[str, Any]]:
     """Return the cached result of `_download_release`, if its files are unchanged."""
-    key = ["sae release", name, get_library_versions(["sae-lens"])]
+    key = ["sae release metadata", name, get_library_versions(["sae-lens"])]
     entry = read_metadata(key)
     if entry and entry["files"] == get_directory_signature(Path(entry["directory"])):
-        return Path(entry["directory"]), entry["neuronpedia_id"]
-    directory, neuronpedia_id = _download_release(name)
+        return Path(entry["directory"]), entry["metadata"]
+    directory, metadata = _download_release(name)
     files = get_directory_signature(directory)
-    write_metadata(key, {"directory": str(directory), "files": files, "neuronpedia_id": neuronpedia_id})
-    return directory, neuronpedia_id
+    write_metadata(key, {"directory": str(directory), "files": files, "metadata": metadata})
+    return directory, metadata
 
 
-def _download_release(name: str) -> tuple[Path, str | None]:
-    """Return a local directory with the SAE's files, and its Neuronpedia id."""
+def _download_release(name: str) -> tuple[Path, dict[str, Any]]:
+    """Return a local directory with the SAE's files, and the metadata that replaces theirs."""
     release, colon, sae_id = name.partition(":")
     if not colon:
         raise InputError(f"There is no SAE directory at {name!r}. Pass a directory, or a sae-lens release:id.")
@@ -266,12 +319,16 @@ def _download_release(name: str) -> tuple[Path, str | None]:
         raise InputError(
             f"Release {release!r} has no SAE {sae_id!r}. The nearest ids are {format_choices(similar_ids)}."
         )
-    neuronpedia_id = release_info.neuronpedia_id.get(sae_id) if release_info else None
+    metadata: dict[str, Any] = {}
+    if release_info and (neuronpedia_id := release_info.neuronpedia_id.get(sae_id)):
+        metadata["neuronpedia_id"] = neuronpedia_id
+    if release_info and release_info.conversion_func in _LOADERS_WITHOUT_BOS:
+        metadata["prepend_bos"] = False
     if release_info and release_info.conversion_func == "gemma_3":
         with suppress(EntryNotFoundError):  # sae-lens infers a config that a directory lacks
             for filename in _GEMMA_CONFIG, GEMMA_WEIGHTS:
                 path = hf_hub_download(release_info.repo_id, f"{release_info.saes_map[sae_id]}/{filename}")
-            return Path(path).parent, neuronpedia_id
+            return Path(path).parent, metadata
     directory = get_cache_directory() / "saes" / hashlib.sha256(name.encode()).hexdigest()[:32]
     if not directory.is_dir():
         module = SAE.from_pretrained(release, sae_id)
@@ -279,4 +336,4 @@ def _download_release(name: str) -> tuple[Path, str | None]:
         with tempfile.TemporaryDirectory(dir=directory.parent) as temporary_directory:
             module.save_model(Path(temporary_directory) / "sae")
             (Path(temporary_directory) / "sae").rename(directory)
-    return directory, neuronpedia_id
+    return directory, metadata

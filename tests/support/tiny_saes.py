@@ -16,7 +16,8 @@ def save_sae(directory, architecture="jumprelu", *, seed=0, width=WIDTH, metadat
     """Return the sae-lens module. It reads layer 1 unless `metadata` sets `hook_name`."""
     torch.manual_seed(seed)
     config = {"architecture": architecture, "d_in": width, "d_sae": FEATURES, "k": 6, **settings}
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"\s*This SAE has non-empty model_from_pretrained_kwargs")
         sae = SAE.from_dict({**config, "metadata": {"hook_name": "blocks.1.hook_resid_post", **(metadata or {})}})
     for name, weight in sae.requires_grad_(False).named_parameters():
         weight.normal_(std=0.2) if name != "threshold" else weight.uniform_(0.5, 6)
