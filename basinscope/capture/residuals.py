@@ -201,9 +201,13 @@ def _capture_to_store(source: CaptureInput, options: _CaptureOptions) -> Result:
         saes = find_saes(options.sae)
         for files in saes:
             _require_compatible_sae(files, model, options.loading.allow_other_model)
+        if output.existing is not None and not overwrite:
+            model.local.check_adapter_merge(output.existing.provenance)
         selection = replace(options.selection, sae_inputs=[(files.layer, files.site) for files in saes])
         plan = _plan_for_store(source, selection, model, output.existing, overwrite)
         manifest = plan.layout.manifest
+        for files in saes:
+            files.require_bos(plan.tokens, manifest.options)
         device_type = manifest.provenance["device"]  # `prepare` restores an existing store's first provenance
         write_plan = output.prepare(plan.layout, is_append=append)
         replaced_codes = [] if append else _find_replaced_codes(manifest.codes, saes, out, overwrite)
@@ -225,7 +229,7 @@ def _capture_to_store(source: CaptureInput, options: _CaptureOptions) -> Result:
 
 def _require_compatible_sae(files: SaeFiles, model: CaptureModel, allow_other_model: bool) -> None:
     local = model.local
-    identity = {"model": local.name, "adapter": local.adapter, "blocks": local.block_count}
+    identity = {"model": local.name, "revision": local.revision, "adapter": local.adapter, "blocks": local.block_count}
     # The model's weights are downloaded for this check only if the SAE records their fingerprint.
     identity["fingerprint"] = files.model_fingerprint and model.get_provenance()["fingerprint"]
     heads = get_head_shape(local.get_setting, local.width) if files.site == "heads" else None

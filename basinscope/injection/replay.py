@@ -44,6 +44,7 @@ def resolve_model(
 
 def check_model(store: StoreReader, model: Model) -> None:
     provenance = store.provenance
+    model.check_adapter_merge(provenance)
     if not is_imported(store) and model.fingerprint != provenance.get("fingerprint"):
         name = format_model_name({"model": model.name, "adapter": model.adapter})
         raise InputError(

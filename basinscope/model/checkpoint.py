@@ -4,15 +4,24 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from traceback import walk_tb
 from typing import Any
 
-from huggingface_hub import file_exists, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import (
+    file_exists,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    parse_safetensors_file_metadata,
+    try_to_load_from_cache,
+)
 from huggingface_hub.errors import EntryNotFoundError
+from safetensors import safe_open
 
 from basinscope.core.errors import BasinscopeError, InputError, summarize_error
 from basinscope.core.hub import normalize_model_name
@@ -25,10 +34,13 @@ _WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_SAFETENSORS_DTYPES = {"F64": "float32", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 _ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # With these, an adapter is not a fixed change of the weights, or it names a module that peft imports.
 _UNSUPPORTED_ADAPTER_KEYS = ("alora_invocation_tokens", "arrow_config", "layer_replication", "megatron_config")
+# These subtract a term from the base weights that loading cannot reproduce: it is random, or computed from data.
+_IRREPRODUCIBLE_INITIALIZATIONS = ("pissa_niter", "corda", "astra", "lora_ga")
 _ADAPTER_ORIGIN_KEYS = ("base_model_name_or_path", "revision", "peft_version", "auto_mapping", "inference_mode")
 # Config keys that count parallel residual streams, as in Qwen4, DeepSeek V4 and Gemma 3n.
 _STREAM_COUNT_KEYS = ("hc_count", "hc_mult", "altup_num_inputs")
@@ -92,6 +104,13 @@ class Repository:
         if self._directory is None:
             return file_exists(self.name, filename, revision=self.revision)
         return (self._directory / filename).is_file()
+
+    def _find_local_file(self, filename: str) -> Path | None:
+        """Return the path of a file that needs no download."""
+        if self._directory:
+            return self.get_optional_file(filename)
+        cached = try_to_load_from_cache(self.name, filename, revision=self.revision)
+        return Path(cached) if isinstance(cached, str) else None
 
     def is_adapter(self) -> bool:
         with translate_load_errors(self.name, "config"):
@@ -165,6 +184,12 @@ class LoraCheckpoint(Repository):
             raise InputError(
                 f"Adapter {self.name!r} sets {key} to {value!r:.60}, which is not supported. "
                 "Use a plain LoRA adapter of a causal language model, or save the merged model and pass that."
+            )
+        if (initialization := str(self.config.get("init_lora_weights"))).startswith(_IRREPRODUCIBLE_INITIALIZATIONS):
+            raise InputError(
+                f"Adapter {self.name!r} sets init_lora_weights to {initialization!r:.60}, so it was trained on "
+                "modified base weights that cannot be reproduced. Save it with peft's "
+                "path_initial_model_for_weight_conversion, or save the merged model and pass that."
             )
         self.base_name = str(self.config.get("base_model_name_or_path") or "")
         self.pinned_name = self.name if self._directory else f"{self.name}@{self.revision}"
@@ -269,11 +294,51 @@ class Checkpoint(Repository):
             (self.adapter.compute_fingerprint() + self.compute_base_fingerprint()).encode()
         ).hexdigest()
 
+    @property
+    def _weight_filenames(self) -> Sequence[str]:
+        explicit_filename = self.config.get("transformers_weights")
+        return [explicit_filename] if explicit_filename else _WEIGHT_FILES
+
+    def list_weight_files(self) -> list[str]:
+        """Return the names of the shards, or of the only weight file, without downloading them."""
+        # The cache is searched first, so that a downloaded model needs no request.
+        names = self._weight_filenames
+        filename = next(chain(filter(self._find_local_file, names), filter(self.has_file, names)), None)
+        if filename is None:
+            raise FileNotFoundError("Found no model.safetensors or pytorch_model.bin.")
+        if not filename.endswith(".json"):
+            return [filename]
+        return sorted(set(json.loads(self.get_file(filename).read_bytes())["weight_map"].values()))
+
+    def find_dtype(self) -> str | None:
+        """The config's dtype, or as in transformers that of the first floating-point weight. None for a pickle."""
+        configs = self.config, self.config.get("text_config") or {}
+        if dtype := next(filter(None, (c.get(key) for c in configs for key in ("dtype", "torch_dtype"))), None):
+            return str(dtype)
+        with translate_load_errors(self.name, "weights"):
+            filename = self.list_weight_files()[0]
+            if not filename.endswith(".safetensors"):
+                return None
+            if path := self._find_local_file(filename):
+                with safe_open(path, "np") as file:
+                    dtypes = {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+            else:  # this requests only the header
+                tensors = parse_safetensors_file_metadata(self.name, filename, revision=self.revision).tensors
+                dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
+        return next(filter(None, (_SAFETENSORS_DTYPES.get(dtypes[name]) for name in sorted(dtypes))), "float32")
+
+    def get_weight_file_bytes(self) -> int:
+        def get_size(filename: str) -> int:
+            if path := self._find_local_file(filename):
+                return path.stat().st_size
+            return get_hf_file_metadata(hf_hub_url(self.name, filename, revision=self.revision)).size or 0
+
+        with translate_load_errors(self.name, "weights"):
+            return sum(map(get_size, self.list_weight_files()))
+
     def compute_base_fingerprint(self) -> str:
         with translate_load_errors(self.name, "weights"):
-            explicit_filename = self.config.get("transformers_weights")
-            filenames = [explicit_filename] if explicit_filename else _WEIGHT_FILES
-            weights_path = next(filter(None, map(self.get_optional_file, filenames)), None)
+            weights_path = next(filter(None, map(self.get_optional_file, self._weight_filenames)), None)
             if weights_path is None:
                 raise FileNotFoundError("Found no model.safetensors or pytorch_model.bin.")
             if weights_path.suffix != ".json":

@@ -7,7 +7,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
-from functools import cached_property
+from functools import cached_property, partial
+from logging import LogRecord, getLogger
 from typing import Any, cast
 
 import numpy as np
@@ -21,6 +22,7 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoTokenizer,
 )
+from transformers.modeling_utils import get_state_dict_dtype, load_state_dict
 from transformers.utils import logging
 
 from basinscope.core.errors import InputError, format_choices
@@ -55,7 +57,7 @@ class Model:
         self.trust_remote_code = trust_remote_code
         self._fingerprint: str | None = None
         self._hub_options: dict[str, Any] = {"revision": self.revision, "trust_remote_code": trust_remote_code}
-        with translate_load_errors(self.name, "config"), _suppress_logging():
+        with translate_load_errors(self.name, "config"):
             self.config = AutoConfig.from_pretrained(self.name, **self._hub_options)
         self.checkpoint.check_architecture(self.get_setting)
         self._auto_class = self._choose_auto_class()
@@ -67,9 +69,10 @@ class Model:
             self.block_count: int = text_config.num_hidden_layers
             self.width: int = text_config.hidden_size
         self.context = get_context_length(self.get_setting)
+        self._adapts_tied_weight = False
         if self.checkpoint.adapter:
-            with _suppress_logging():
-                check_adapter_shapes(self._create_meta_network(), self.checkpoint.adapter, self.name)
+            meta_network = self._create_meta_network()
+            self._adapts_tied_weight = check_adapter_shapes(meta_network, self.checkpoint.adapter, self.name)
             if not allow_other_model:
                 self.checkpoint.check_adapter_base()
 
@@ -122,15 +125,25 @@ class Model:
         if self._fingerprint is None:
             self._require_weight_memory()
             self._fingerprint = self.checkpoint.compute_weights_fingerprint()
+            if self._adapts_tied_weight:  # release 0.3.0 computed another model from the same files
+                self._fingerprint = hashlib.sha256(f"{self._fingerprint} untied".encode()).hexdigest()
         return self._fingerprint
+
+    def check_adapter_merge(self, provenance: dict[str, Any]) -> None:
+        """Refuse the `provenance` of this model as release 0.3.0 loaded it, with a message that gives the cause."""
+        if self._adapts_tied_weight and provenance.get("fingerprint") == self.checkpoint.compute_weights_fingerprint():
+            raise InputError(
+                "The store is from release 0.3.0, which merged the adapter into a tied weight, so its vectors and "
+                "results may be wrong. Capture again with --overwrite."
+            )
 
     def _create_engine(self) -> Engine:
         self._download_weights()
-        with translate_load_errors(self.name, "weights"), _suppress_logging():
+        with translate_load_errors(self.name, "weights"), _hide_progress_bars():
             network, loading_info = self._auto_class.from_pretrained(
                 self.name,
                 dtype=_DTYPES[self.dtype],
-                device_map=choose_device_map(self.device, self.weight_bytes),
+                device_map=self._choose_device_map(),
                 output_loading_info=True,
                 **self._hub_options,
             )
@@ -141,7 +154,14 @@ class Model:
                     "Use a complete causal language model."
                 )
             if self.checkpoint.adapter:
+                if "disk" in getattr(network, "hf_device_map", {}).values():
+                    raise InputError(
+                        f"Part of model {self.name!r} did not fit in memory and stays on disk, where an adapter cannot "
+                        "be applied. Use a larger machine, or save the merged model and pass that."
+                    )
                 network = apply_adapter(network, self.checkpoint.adapter)
+            if self.dtype == "float32":
+                _disable_bfloat16_kernels(network)
             _add_end_token(network.generation_config, self.tokenizer.eos_token_id)
             return Engine(network)
 
@@ -199,7 +219,8 @@ class Model:
         """A SHA-256 of the vocabulary, template and a sample's ids. The files would change on every save."""
         sample = self.tokenizer(" A sample: 1,234 Café\n")["input_ids"]
         vocabulary = self.tokenizer.convert_ids_to_tokens(list(range(len(self.tokenizer))))
-        description = json.dumps([vocabulary, self.tokenizer.chat_template, sample], sort_keys=True)
+        corrections = ["fix_mistral_regex"] if _get_regex_fix(self.tokenizer) else []
+        description = json.dumps([vocabulary, self.tokenizer.chat_template, sample, *corrections], sort_keys=True)
         return hashlib.sha256(description.encode()).hexdigest()
 
     def _choose_auto_class(self) -> Any:
@@ -213,45 +234,66 @@ class Model:
 
     def _choose_dtype(self, dtype: str) -> Dtype:
         if dtype == "auto":
-            checkpoint_dtype = str(self.config.dtype or self.config.get_text_config().dtype).removeprefix("torch.")
-            dtype = checkpoint_dtype if self.device != "cpu" and checkpoint_dtype in _DTYPES else "float32"
+            checkpoint_dtype = self.device != "cpu" and (self.checkpoint.find_dtype() or self._read_pickle_dtype())
+            dtype = checkpoint_dtype if checkpoint_dtype and checkpoint_dtype in _DTYPES else "float32"
         if dtype not in _DTYPES:
             raise InputError(f"Unknown dtype {dtype!r}. Use auto, {', '.join(_DTYPES)}.")
         return cast("Dtype", dtype)
 
+    def _read_pickle_dtype(self) -> str:
+        """A pytorch_model.bin has no header, so this downloads its first shard."""
+        with translate_load_errors(self.name, "weights"):
+            path = self.checkpoint.get_file(self.checkpoint.list_weight_files()[0])
+            return str(get_state_dict_dtype(load_state_dict(path, map_location="meta"))).removeprefix("torch.")
+
+    @property
+    def _is_quantized(self) -> bool:
+        return bool(getattr(self.config, "quantization_config", None))
+
+    def _choose_device_map(self) -> str | None:
+        return choose_device_map(self.device, 0 if self._is_quantized else self.weight_bytes)
+
     @cached_property
     def weight_bytes(self) -> int:
-        if getattr(self.config, "quantization_config", None):
-            return 0  # the config does not tell how large quantized weights are
+        """For quantized weights it is a lower bound, since transformers expands those that a device cannot run."""
+        if self._is_quantized:
+            return self.checkpoint.get_weight_file_bytes()
         return self._create_meta_network().num_parameters() * _DTYPES[self.dtype].itemsize
 
     def _create_meta_network(self) -> Any:
-        with translate_load_errors(self.name, "config"), _suppress_logging(), torch.device("meta"):
+        with translate_load_errors(self.name, "config"), torch.device("meta"):
             return self._auto_class.from_config(deepcopy(self.config), trust_remote_code=self.trust_remote_code)
 
     @property
     def fits_on_device(self) -> bool:
-        return (
-            self.weight_bytes <= get_weight_memory(self.device)
-            and choose_device_map(self.device, self.weight_bytes) != "auto"
-        )
+        return self.weight_bytes <= get_weight_memory(self.device) and self._choose_device_map() != "auto"
 
     def _require_weight_memory(self) -> None:
         if (required_bytes := self.weight_bytes) > (available_bytes := get_weight_memory(self.device)):
-            dtype_hint = "--dtype bfloat16 (half the size), " if self.dtype == "float32" else ""
+            precision = "quantized form" if self._is_quantized else self.dtype
+            dtype_hint = "--dtype bfloat16 (half the size), " if precision == "float32" else ""
             raise InputError(
-                f"Model {self.name!r} needs {required_bytes / 1e9:.1f} GB in {self.dtype}, and this machine has "
+                f"Model {self.name!r} needs {required_bytes / 1e9:.1f} GB in {precision}, and this machine has "
                 f"{available_bytes / 1e9:.1f} GB. Use {dtype_hint}a smaller model or a larger machine."
             )
 
 
 def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any:
-    with translate_load_errors(name, "tokenizer"), _suppress_logging():
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+    with translate_load_errors(name, "tokenizer"):
+        load = partial(AutoTokenizer.from_pretrained, name, revision=revision, trust_remote_code=trust_remote_code)
+        with _hide_log_message("transformers.tokenization_utils_tokenizers", "with an incorrect regex pattern"):
+            tokenizer = load()
+        if _get_regex_fix(tokenizer) is False:  # the option would change the class of some other tokenizers
+            tokenizer = load(fix_mistral_regex=True)
         # From a directory with no tokenizer files, transformers builds an empty tokenizer and does not raise.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise FileNotFoundError("It has no tokenizer files; save them with tokenizer.save_pretrained.")
     return tokenizer
+
+
+def _get_regex_fix(tokenizer: Any) -> bool | None:
+    """For a Mistral tokenizer that was saved with a wrong pattern, whether transformers corrected it. Else None."""
+    return getattr(tokenizer.backend_tokenizer, "fix_mistral_regex", None) if tokenizer.is_fast else None
 
 
 def _add_end_token(generation_config: Any, token_id: int | None) -> None:
@@ -262,12 +304,29 @@ def _add_end_token(generation_config: Any, token_id: int | None) -> None:
         generation_config.eos_token_id = [*end_ids, token_id]
 
 
+def _disable_bfloat16_kernels(network: Any) -> None:
+    """On a CPU with AVX512-BF16, bitsandbytes multiplies 4-bit weights in bfloat16, whatever the model's dtype."""
+    for module in network.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+
+
 @contextmanager
-def _suppress_logging() -> Iterator[None]:
-    """Suppress the warnings of transformers, and its progress bars unless stderr is a terminal."""
+def _hide_log_message(logger_name: str, text: str) -> Iterator[None]:
+    def is_other_message(record: LogRecord) -> bool:
+        return text not in record.getMessage()
+
+    (logger := getLogger(logger_name)).addFilter(is_other_message)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_other_message)
+
+
+@contextmanager
+def _hide_progress_bars() -> Iterator[None]:
+    """Hide the progress bars of transformers, unless stderr is a terminal."""
     with ExitStack() as stack:
-        stack.callback(logging.set_verbosity, logging.get_verbosity())
-        logging.set_verbosity_error()
         if logging.is_progress_bar_enabled() and not sys.stderr.isatty():
             stack.callback(logging.enable_progress_bar)
             logging.disable_progress_bar()

@@ -1,11 +1,13 @@
 """A model's size and tokenizer, read from its config files, so that a dry run does not need torch."""
 
 import os
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from tokenizers import Tokenizer
 
+from basinscope.core.errors import InputError
 from basinscope.model import AdapterSource, require_model_extra
 from basinscope.model.chat_template import TemplateSource
 from basinscope.model.checkpoint import Checkpoint, Repository, get_context_length, translate_load_errors
@@ -35,9 +37,10 @@ class ModelMetadata:
             self.width: int = _require_setting(config, "hidden_size", "n_embd", "n_embed", "d_model")
             self.context = get_context_length(config.get)
         # A dry run estimates a capture on another machine, so `auto` assumes a GPU and the checkpoint's dtype.
-        dtypes = (settings.get(key) for settings in (full_config, config) for key in ("dtype", "torch_dtype"))
-        checkpoint_dtype = "float32" if device == "cpu" else next(filter(None, dtypes), "float32")
-        self.dtype: str = checkpoint_dtype if dtype == "auto" else dtype
+        self.dtype: str = "float32" if dtype == "auto" else dtype
+        if dtype == "auto" and device != "cpu":
+            with suppress(InputError):  # a dry run does not require the weights
+                self.dtype = checkpoint.find_dtype() or self.dtype
         with translate_load_errors(self.name, "tokenizer"):
             self._tokenizer = _load_tokenizer(self._tokenizer_files)
 

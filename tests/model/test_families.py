@@ -21,17 +21,18 @@ from tests.support.tiny_models import (
     WIDTH,
     create_byte_tokenizer,
     get_auto_class,
+    ignore_peft_warnings,
     save_adapter,
+    save_checkpoint,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 _PAGE = (Path(__file__).parents[2] / "docs" / "models.md").read_text("utf-8")
 TABLE = {
     family: [cell == "yes" for cell in cells.split(" | ")]
     for family, cells in re.findall(r"^\|[^|]+\| `(\w+)` \| ((?:yes|no)\b.*) \|$", _PAGE, re.MULTILINE)
 }
 PROMPTS = [[0, 40, 41, 42, 43, 44, 45, 46], [0, 40, 41, 42, 90], [0, 7]]
-VECTOR = np.random.default_rng(0).standard_normal(WIDTH, dtype=np.float32)
+VECTOR = np.random.default_rng(0).standard_normal(64, dtype=np.float32)
 
 
 class NetworkReference(ReferenceModel):
@@ -43,10 +44,11 @@ class NetworkReference(ReferenceModel):
 def assert_matches_reference(engine, network, tolerance=1e-4):
     """Every layer's states and the greedy continuation, with and without an edit."""
     reference, layers = NetworkReference(network), range(BLOCKS)
+    vector = VECTOR[: engine.get_width("block")]
     for scale in 0, 1:
-        requests = [Request(tokens, [AddEdit(1, scale * VECTOR)], layers, max_new_tokens=3) for tokens in PROMPTS]
+        requests = [Request(tokens, [AddEdit(1, scale * vector)], layers, max_new_tokens=3) for tokens in PROMPTS]
         for tokens, response in zip(PROMPTS, engine.run(requests), strict=True):
-            edits = [(1, len(tokens) - 1, lambda state, scale=scale: state + scale * VECTOR)]
+            edits = [(1, len(tokens) - 1, lambda state, scale=scale: state + scale * vector)]
             states = reference.run(tokens, edits)[0]
             assert compute_relative_error(response.states[:, 0], [states[layer][-1] for layer in layers]) < tolerance
             assert list(response.new_tokens) == reference.generate_greedy(tokens, 3, edits)
@@ -87,19 +89,27 @@ def test_a_family_supports_what_the_table_says(tmp_path, checkpoint, prompts, fa
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ALL_FAMILIES)
-def test_an_adapter_equals_the_merged_model(tmp_path, checkpoint, family):
+def test_an_adapter_equals_the_unmerged_model(tmp_path, checkpoint, family):
     targets = ["in_proj"] if family == "mamba" else r".*\.(q_proj|qkv_proj|c_attn|query_key_value)"
     adapter = save_adapter(checkpoint(family), tmp_path, target_modules=targets)
-    network = PeftModel.from_pretrained(get_auto_class(family).from_pretrained(checkpoint(family)), adapter)
-    assert_matches_reference(basinscope.load_model(adapter).engine, network.merge_and_unload())
+    with ignore_peft_warnings():
+        network = PeftModel.from_pretrained(get_auto_class(family).from_pretrained(checkpoint(family)), adapter)
+    assert_matches_reference(basinscope.load_model(adapter).engine, network.get_base_model())
 
 
 @pytest.fixture(scope="module")
-def quantized_checkpoint(checkpoint, tmp_path_factory):
+def wide_checkpoint(tmp_path_factory):
+    """With AVX512-BF16, bitsandbytes repacks 4-bit weights, which needs widths that are multiples of 64."""
+    config = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32}
+    return save_checkpoint("llama", tmp_path_factory.mktemp("wide"), config=config)
+
+
+@pytest.fixture(scope="module")
+def quantized_checkpoint(wide_checkpoint, tmp_path_factory):
     """The tiny Llama in bitsandbytes's NF4, as QLoRA uses it."""
     directory = tmp_path_factory.mktemp("nf4")
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    network = AutoModelForCausalLM.from_pretrained(checkpoint("llama"), quantization_config=config, device_map="cpu")
+    network = AutoModelForCausalLM.from_pretrained(wide_checkpoint, quantization_config=config, device_map="cpu")
     network.save_pretrained(directory)
     create_byte_tokenizer().save_pretrained(directory)
     return directory
@@ -107,12 +117,16 @@ def quantized_checkpoint(checkpoint, tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("has_adapter", [False, True])
-def test_a_4_bit_checkpoint_equals_plain_transformers(tmp_path, checkpoint, quantized_checkpoint, has_adapter):
-    adapter = save_adapter(checkpoint("llama"), tmp_path) if has_adapter else None
+def test_a_4_bit_checkpoint_equals_plain_transformers(
+    tmp_path, wide_checkpoint, quantized_checkpoint, has_adapter, monkeypatch
+):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)  # the reference is in float32
+    adapter = save_adapter(wide_checkpoint, tmp_path) if has_adapter else None
     network = AutoModelForCausalLM.from_pretrained(quantized_checkpoint, device_map="cpu")
     assert network.model.layers[0].mlp.up_proj.weight.dtype == torch.uint8
     if adapter:
         network = PeftModel.from_pretrained(network, adapter).get_base_model()
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
     engine = basinscope.load_model(quantized_checkpoint, adapter=adapter, allow_other_model=True).engine
     assert_matches_reference(engine, network)
     assert engine.fallback_reason is None and supports_sites(engine)
@@ -124,3 +138,11 @@ def test_a_4_bit_store_replays_only_on_its_own_weights(tmp_path, prompts, llama,
     assert basinscope.inject_sweep(tmp_path / "s", VECTOR, "x", alphas=[1], layer=2).summary["replay_error"] < 1e-4
     with pytest.raises(InputError, match=r"weights .* differ"):
         basinscope.inject_sweep(tmp_path / "s", VECTOR, "x", alphas=[1], layer=2, model=llama)
+
+
+@pytest.mark.slow
+def test_quantized_weights_that_exceed_the_memory_are_refused(quantized_checkpoint, monkeypatch):
+    size = (quantized_checkpoint / "model.safetensors").stat().st_size
+    monkeypatch.setattr("basinscope.model.loading.get_weight_memory", lambda _: size - 1)
+    with pytest.raises(InputError, match="GB in quantized form"):
+        basinscope.load_model(quantized_checkpoint).load_weights()

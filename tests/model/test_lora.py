@@ -1,8 +1,9 @@
-"""LoRA adapters, against peft's merged model."""
+"""LoRA adapters, against peft's unmerged model, which is what was trained."""
 
 import json
 import shutil
 import zipfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +15,19 @@ from transformers import AutoModelForCausalLM
 import basinscope
 from basinscope import InputError
 from basinscope.model import checkpoint as checkpoint_module
+from basinscope.model import loading
 from basinscope.model.loading import Model
+from basinscope.model.requests import Request
 from tests.support.reference_model import compute_relative_error
-from tests.support.tiny_models import VOCABULARY, create_byte_tokenizer, save_adapter, save_checkpoint
+from tests.support.tiny_models import (
+    VOCABULARY,
+    create_byte_tokenizer,
+    ignore_peft_warnings,
+    save_adapter,
+    save_checkpoint,
+)
 from tests.support.tiny_saes import save_sae
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 COMMIT = "c" * 40
 
 
@@ -60,19 +68,56 @@ def sweep(store, **options):
         ("llama", {"use_dora": True, "use_rslora": True, "rank_pattern": {"q_proj": 2}}),
         ("llama", {"target_modules": ["embed_tokens", "v_proj"], "modules_to_save": ["input_layernorm"]}),
         ("llama", {"init_lora_weights": "pissa"}),
+        ("llama", {"init_lora_weights": "olora"}),
+        ("llama", {"lora_bias": True}),
         ("gpt2", {"fan_in_fan_out": True}),
+        ("gpt2", {"target_modules": ["c_attn", "lm_head"]}),
+        ("gpt2", {"target_modules": ["c_attn", "lm_head"], "init_lora_weights": "pissa"}),
+        ("gpt2", {"target_modules": ["wte"]}),
+        ("gemma3_text", {"target_modules": ["q_proj"], "target_parameters": ["lm_head.weight"]}),
+        ("gemma3_text", {"target_modules": ["embed_tokens", "lm_head"]}),
+        ("gemma3_text", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("gemma3_text", {"modules_to_save": ["lm_head"]}),
+        ("gemma3_text", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("gemma3_text", {"trainable_token_indices": list(range(60, 100))}),
         ("gemma3_text", {"target_modules": ["q_proj", "down_proj"], "layers_to_transform": [1]}),
         ("mixtral", {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.down_proj"]}),
     ],
 )
-def test_vectors_equal_those_of_the_merged_model(tmp_path, prompts, checkpoint, family, settings):
-    adapter = save_adapter(checkpoint(family), tmp_path / "lora", **settings)
-    basinscope.capture_prompts(prompts, adapter, tmp_path / "s", layer=2, tokens="last")
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_vectors_and_logits_equal_those_of_the_unmerged_model(tmp_path, prompts, checkpoint, family, settings):
+    model = basinscope.load_model(adapter := save_adapter(checkpoint(family), tmp_path / "lora", **settings))
+    basinscope.capture_prompts(prompts, model, tmp_path / "s", layer=2, tokens="last")
     store, network = basinscope.open(tmp_path / "s"), AutoModelForCausalLM.from_pretrained(checkpoint(family))
     base_states = compute_last_states(network, store, 2)
-    expected = compute_last_states(PeftModel.from_pretrained(network, adapter).merge_and_unload(), store, 2)
+    with ignore_peft_warnings():
+        network = PeftModel.from_pretrained(network, adapter).get_base_model()
+    expected = compute_last_states(network, store, 2)
     assert compute_relative_error(store.vectors(2), expected) < 1e-4
     assert compute_relative_error(base_states, expected) > 0.01
+    (response,) = model.engine.run([Request(store.token_ids(0), logits=True)])
+    expected_logits = network(torch.tensor([store.token_ids(0)])).logits[0, -1].detach().numpy()
+    assert compute_relative_error(response.logits, expected_logits) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_store_of_release_0_3_continues_unless_it_merged_into_a_tied_weight(tmp_path, prompts, checkpoint, is_tied):
+    adapter = save_adapter(checkpoint("gpt2"), tmp_path / "lora", target_modules=["lm_head" if is_tied else "c_attn"])
+    model = basinscope.load_model(adapter)
+    model._adapts_tied_weight = False  # this gives the fingerprint that release 0.3.0 computed
+    basinscope.capture_prompts(prompts[:6], model, tmp_path / "s", layer=2)
+    sweep(tmp_path / "s", model=model)
+    for run in sweep, lambda store: basinscope.capture_prompts(prompts[6:], adapter, store, append=True):
+        with pytest.raises(InputError, match="merged the adapter into a tied") if is_tied else nullcontext():
+            run(tmp_path / "s")
+
+
+@pytest.mark.slow
+def test_an_adapter_on_weights_on_disk_is_refused(adapter, monkeypatch):
+    monkeypatch.setattr(loading, "choose_device_map", lambda *_: {"model": "cpu", "lm_head": "disk"})
+    with pytest.raises(InputError, match="stays on disk"):
+        basinscope.load_model(adapter).load_weights()
 
 
 def test_added_tokens_and_the_chat_template_come_from_the_adapter(tmp_path, checkpoint):
@@ -81,15 +126,15 @@ def test_added_tokens_and_the_chat_template_come_from_the_adapter(tmp_path, chec
     network = AutoModelForCausalLM.from_pretrained(checkpoint("llama"))
     network.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     peft_model = get_peft_model(network, LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
-    for saved in peft_model, tokenizer:
-        saved.save_pretrained(tmp_path / "lora")
+    peft_model.save_pretrained(tmp_path / "lora", save_embedding_layers=True)
+    tokenizer.save_pretrained(tmp_path / "lora")
     (tmp_path / "prompts.txt").write_text("hi\n")
     arguments = tmp_path / "prompts.txt", tmp_path / "lora", tmp_path / "s"
     assert basinscope.capture_prompts(*arguments, chat=True, dry_run=True).summary["tokens"] == 3
     basinscope.capture_prompts(*arguments, layer=1, chat=True)
     store = basinscope.open(tmp_path / "s")
     assert store.token_ids(0)[0] == len(tokenizer) - 1 >= VOCABULARY
-    assert compute_relative_error(store.vectors(1), compute_last_states(peft_model.merge_and_unload(), store, 1)) < 1e-4
+    assert compute_relative_error(store.vectors(1), compute_last_states(peft_model.get_base_model(), store, 1)) < 1e-4
 
 
 @pytest.mark.slow
@@ -206,6 +251,9 @@ def test_a_copy_of_the_base_model_is_accepted_and_a_fine_tune_on_request(tmp_pat
         ({"task_type": "SEQ_CLS"}, "task_type"),
         ({"alora_invocation_tokens": [3]}, "alora_invocation_tokens"),
         ({"layer_replication": [[0, 4], [2, 4]]}, "layer_replication"),
+        ({"init_lora_weights": "pissa_niter_4"}, "cannot be reproduced"),
+        ({"init_lora_weights": "lora_ga"}, "cannot be reproduced"),
+        ({"use_future_variant": True}, "use_future_variant.*would ignore"),
         ({"megatron_config": {"a": 1}}, "megatron_config"),
         ({"base_model_name_or_path": "/absent/base/model"}, "Pass the base model as `model`"),
         ({"base_model_name_or_path": None}, "Pass the base model as `model`"),

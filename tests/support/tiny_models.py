@@ -1,5 +1,7 @@
 """Tiny random checkpoints of many families, with a byte tokenizer that adds BOS and has a chat template."""
 
+import warnings
+from contextlib import contextmanager
 from copy import deepcopy
 
 import torch
@@ -119,10 +121,12 @@ def get_auto_class(family):
     return AutoModelForImageTextToText if family in IMAGE_TEXT_FAMILIES else AutoModelForCausalLM
 
 
-def save_checkpoint(family, directory, *, seed=0, change=None, **tokenizer_options):
-    """`change(network)` may modify the weights before they are saved."""
+def save_checkpoint(family, directory, *, seed=0, change=None, config=None, **tokenizer_options):
+    """`change(network)` may modify the weights before they are saved, and `config` overrides the family's settings."""
     torch.manual_seed(seed)
-    settings = ({"eos_token_id": END} if family in IMAGE_TEXT_FAMILIES else _COMMON) | ALL_FAMILIES[family]
+    settings = (
+        ({"eos_token_id": END} if family in IMAGE_TEXT_FAMILIES else _COMMON) | ALL_FAMILIES[family] | (config or {})
+    )
     network = get_auto_class(family).from_config(AutoConfig.for_model(family, **deepcopy(settings)))
     if change:
         with torch.no_grad():
@@ -132,6 +136,16 @@ def save_checkpoint(family, directory, *, seed=0, change=None, **tokenizer_optio
     return directory
 
 
+@contextmanager
+def ignore_peft_warnings():
+    """peft warns when it corrects a setting, and about merging, which a reference model never does."""
+    with warnings.catch_warnings():
+        for message in "fan_in_fan_out", "Model has `tie_word", "`lora_bias=True`", "Setting `save_embedding_layers`":
+            warnings.filterwarnings("ignore", message)
+        yield
+
+
+@ignore_peft_warnings()
 def save_adapter(base_directory, directory, *, seed=0, **settings):
     """A random LoRA adapter of the checkpoint in `base_directory`. `settings` go to `LoraConfig`."""
     from peft import LoraConfig, get_peft_model
