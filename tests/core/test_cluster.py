@@ -206,6 +206,13 @@ def test_store_on_s3_matches_local_store(cli, clusters, bucket, suffix):
     assert cli("info", f"{bucket}/absent{suffix}").get_error_line()
 
 
+def test_replaced_hdf5_file_on_s3_is_read_again(clusters, bucket):
+    for label in "ab":
+        basinscope.annotate(clusters, pd.DataFrame({"id": [0], "label": label}), overwrite=True)
+        basinscope.pack(clusters, f"{bucket}/run.h5", overwrite=True)
+        assert basinscope.open(f"{bucket}/run.h5").prompts["label"][0] == label
+
+
 def test_workers_read_from_s3(cli, tmp_path, bucket):
     basinscope.import_vectors(make_blobs(900, 8, centers=3, random_state=0)[0], tmp_path / "s")
     basinscope.pack(tmp_path / "s", f"{bucket}/s.zip")
