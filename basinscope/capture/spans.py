@@ -50,6 +50,8 @@ class SpanLocator:
     encoded: EncodedPrompt
     render: Callable[[str | Messages, str | None], str]
     """Returns the text to tokenize for a content and a prefill."""
+    includes_first_token: bool
+    """Whether a span of several tokens may start at position 0, as in releases up to 0.3.0."""
 
     def find_token_range(self, choice: str) -> tuple[int, int]:
         """The `[start, stop)` positions that `choice` reads. They include tokens that only overlap its text."""
@@ -66,6 +68,8 @@ class SpanLocator:
             raise self._create_error(
                 f"has no token at the text of --tokens {choice}. That needs a tokenizer that reports offsets"
             )
+        if first == 0 < last and not self.includes_first_token:  # that state's norm would dominate the mean
+            first = 1
         return last if choice.startswith("span-end:") else first, last + 1
 
     def _locate_response(self, text: str) -> tuple[int, int]:

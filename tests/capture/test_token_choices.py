@@ -155,11 +155,22 @@ def test_append_refuses_a_new_token_choice_if_stored_prompts_render_differently(
         basinscope.capture_prompts(table, llama, tmp_path / "s", chat=True, tokens="span:text", append=True)
 
 
-def test_span_at_the_first_token_gets_a_note(tmp_path):
+def test_span_reads_the_first_token_only_if_it_has_no_other(tmp_path):
     model = save_checkpoint("gpt2", tmp_path / "model", post_template="$A")
-    table = pd.DataFrame({"text": ["Rome is", "In Rome"], "x": "Rome"})
-    (note,) = basinscope.capture_prompts(table, model, dry_run=True, tokens=["span:x", "span-end:x"]).summary["notes"]
+    table = pd.DataFrame({"text": ["Rome is", "In Rome", "R is"], "x": ["Rome", "Rome", "R"]})
+    (note,) = basinscope.capture_prompts(table, model, tmp_path / "s", tokens="span:x", layer=0).summary["notes"]
+    assert open_store(tmp_path / "s").tokens.ranges["span:x"].tolist() == [[1, 4], [3, 7], [0, 1]]
     assert note.startswith("--tokens span:x reads the first token of 1 prompt(s)")
+
+
+def test_repeated_spans_are_counted_and_an_occurrence_can_be_chosen(tmp_path, llama):
+    table = pd.DataFrame({"text": ["in Peru", "Chad in Chad", "Mali, Mali"], "Land": ["Peru", "Chad", "Mali"]})
+    with pytest.raises(InputError, match=r"span:Land:last\. In all, 2 prompt\(s\) repeat their span \(ids '1', '2'\)"):
+        basinscope.capture_prompts(table, llama, tmp_path / "s", tokens="span:land")
+    basinscope.capture_prompts(table, llama, tmp_path / "s", tokens=["span:land:first", "span-end:land:last"], layer=0)
+    basinscope.pack(tmp_path / "s", tmp_path / "s.zip")
+    ranges = {choice: bounds.tolist() for choice, bounds in open_store(tmp_path / "s.zip").tokens.ranges.items()}
+    assert ranges == {"span:Land:first": [[4, 8], [1, 5], [1, 5]], "span-end:Land:last": [[7, 8], [12, 13], [10, 11]]}
 
 
 def test_span_columns_get_distinct_portable_directory_names():

@@ -10,9 +10,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 import basinscope
+from basinscope.commands.shell_words import split_commands
 from basinscope.store import opening
 from tests.support.reference_pages import reference
 
@@ -126,6 +129,22 @@ def test_stdin_with_bom_and_crlf_keeps_shell_syntax_as_text(clusters, cli, monke
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content.encode())))
     assert cli("batch", "-").code == 0
     assert {path.name for path in Path().glob("*.csv")} == {"#é $(x) $HOME.csv", "a#b.csv"}
+
+
+def test_lines_may_start_with_basinscope_and_quotes_may_span_lines(clusters, run_lines):
+    lines = "basinscope info clusters.zarr --csv 'a", "b.csv'", "info clusters.zarr \\", r"  --csv $'c\nd\\n.csv'"
+    assert run_lines(*lines).code == 0
+    assert {path.name for path in Path().glob("*.csv")} == {"a\nb.csv", "c\nd\\n.csv"}
+    assert "line 5" in run_lines(*lines, "info").get_error_line(2)
+
+
+@given(st.lists(st.lists(st.text("a #'\"\\$\n\té", max_size=6), min_size=1, max_size=3), max_size=3))
+def test_splitting_inverts_shell_quoting(commands):
+    assert [arguments for _, arguments in split_commands("\n".join(map(shlex.join, commands)))] == commands
+
+
+def test_double_quotes_keep_a_backslash_as_a_shell_does():
+    assert list(split_commands(r'''a"\n \" \\ \$"b\ c ""''')) == [(1, [r'a\n " \ $b c', ""])]
 
 
 def test_every_command_can_be_parsed_without_running():
