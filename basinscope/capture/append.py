@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from basinscope.core.errors import InputError
+from basinscope.prompts.conversations import SYSTEM_COLUMNS
 from basinscope.prompts.table import PromptTable
 from basinscope.store.reader import StoreReader
 
@@ -37,7 +38,8 @@ def _find_start_row(store: StoreReader, stored: pd.DataFrame, prompts: PromptTab
     """Return the store row at which prompts without ids start: where they were added before, or after the last."""
     # A conversation's text is only its last turn.
     incoming = prompts.table
-    columns = [name for name in ("text", *sorted(prompts.chat_columns)) if name in stored]
+    system_columns = [name for name in incoming if str(name).casefold() in SYSTEM_COLUMNS]
+    columns = [name for name in ("text", *sorted(prompts.chat_columns), *system_columns) if name in stored]
     stored_rows, incoming_rows = stored[columns].to_numpy().tolist(), incoming[columns].to_numpy().tolist()
     for start in store.manifest.additions:
         overlap = stored_rows[start : start + len(incoming_rows)]

@@ -61,7 +61,9 @@ class TokenTableBuilder:
             truncated_count += prompt.truncated
             for choice, positions in ranges.items():
                 cells = {name: values[row] for name, values in columns.items()}
-                locator = SpanLocator(cells, contents[row], formats[row].prefill, prompt, partial(render, row), self.is_legacy)
+                locator = SpanLocator(
+                    cells, contents[row], formats[row].prefill, prompt, partial(render, row), self.is_legacy
+                )
                 try:
                     positions[row] = locator.find_token_range(choice)
                 except SpanError as error:

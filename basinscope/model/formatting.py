@@ -14,6 +14,7 @@ import numpy as np
 
 from basinscope.core.errors import InputError
 from basinscope.model.chat_template import ChatRenderer, Messages, TemplateSource
+from basinscope.prompts.conversations import SYSTEM_COLUMNS
 from basinscope.prompts.fields import FieldTemplate, decode_json, resolve_field
 
 if TYPE_CHECKING:
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 _BATCH_SIZE = 1_024
-_SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 
 type TokenizedText = tuple[list[int], np.ndarray]
 """A text's token ids, and the int32 character offset at which each token ends."""
@@ -74,7 +74,7 @@ class RowFormatter:
     def __init__(self, formatting: PromptFormat, columns: Collection[str], *, is_legacy: bool = False) -> None:
         self._is_legacy, system, self.notes = is_legacy, formatting.system, list[str]()
         chat_columns = columns if formatting.chat and not is_legacy else ()
-        system_field = next(filter(None, (resolve_field(name, chat_columns) for name in _SYSTEM_COLUMNS)), None)
+        system_field = next(filter(None, (resolve_field(name, chat_columns) for name in SYSTEM_COLUMNS)), None)
         if system_field and system is None:
             system = f"{{{system_field.column}}}"
             self.notes.append(f"Used column {system_field.column!r} as each prompt's system message.")

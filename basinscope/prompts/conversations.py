@@ -10,6 +10,7 @@ from basinscope.core.errors import InputError
 type Message = dict[str, Any]
 
 CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
+SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 _SHAREGPT_ROLES = {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")}
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 _ROLES |= _SHAREGPT_ROLES | {"model": "assistant"}

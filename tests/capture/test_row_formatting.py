@@ -161,7 +161,7 @@ def test_template_that_needs_content_parts_gets_them(render, set_template):
 )
 def test_chat_option_that_would_leave_thinking_on_is_refused(render, set_template, condition, value):
     set_template(CHAT_TEMPLATE + "{% if " + condition + " %}(off){% endif %}")
-    with pytest.raises(InputError, match="as true. Pass think=true or think=false"):
+    with pytest.raises(InputError, match=r"as true\. Pass think=true or think=false"):
         render([ROW], chat=True, chat_options={"think": value})
     assert render([ROW], chat=True, chat_options={"think": False})[0].endswith("(off)")
 
