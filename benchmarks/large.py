@@ -80,7 +80,7 @@ def generate_rows() -> Iterator[Row]:
         store = create_store(100_000, directory)
         options = {"direction": ["--toward", "group=0", "--away", "group=1"], "compare": [store]}
         for name in "basins", "centroids", "layers", "project", "detours", "voids", "local", "direction", "compare":
-            for cached in Path(store).glob("results/*-*.json"):
+            for cached in Path(store).glob("results/*-*"):
                 cached.unlink()
             yield Row(
                 f"`analyze {name}`, 100,000 × 768", command=run_command("analyze", name, store, *options.get(name, ()))

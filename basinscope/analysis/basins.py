@@ -1,9 +1,10 @@
 """`analyze basins`: unsupervised density clusters, with their stability and confounds."""
 
 from basinscope.analysis.algorithms.clustering import ClusteringConfig
-from basinscope.analysis.data.basin_fit import BASINS, DEFAULT_SUBSAMPLE_COUNT, evaluate_basins
+from basinscope.analysis.data.basin_fit import DEFAULT_SUBSAMPLE_COUNT, evaluate_basins
 from basinscope.analysis.data.current_basins import set_current_basins
 from basinscope.analysis.data.dataset import Dataset
+from basinscope.analysis.data.labels import save_labels
 from basinscope.analysis.data.pipeline import analyze_each_layer
 from basinscope.analysis.data.selection import MAX_POINTS, Selection
 from basinscope.analysis.data.sources import DataSource, open_source
@@ -12,7 +13,7 @@ from basinscope.core.errors import InputError, require_at_least
 from basinscope.core.layers import LayerChoice, Site
 from basinscope.core.result import Result
 from basinscope.core.types import ClusteringMethod, Space
-from basinscope.prompts.selection import RowCondition
+from basinscope.prompts.selection import RowCondition, parse_conditions
 from basinscope.store.codes import SaeChoice
 from basinscope.store.reader import StoreReader
 
@@ -81,7 +82,7 @@ def analyze_basins(
             raise InputError(
                 "--name saves one label per prompt: it needs a store, one --layer, and --tokens other than all."
             )
-        source.annotations.check_label_column(name, overwrite=overwrite)
+        source.catalog.check_column_name(name, {"where": parse_conditions(where)}, overwrite=overwrite)
 
     def analyze_layer(dataset: Dataset) -> Result:
         result = evaluate_basins(dataset, clustering, draws, seed)
@@ -90,9 +91,6 @@ def analyze_basins(
 
     result = analyze_each_layer(analyze_layer, source, selection)
     if name is not None and isinstance(source, StoreReader):
-        ids, labels = result.rows["id"], result.rows["basin"]
-        result.summary["notes"] += source.annotations.save_labels(
-            name, ids, labels, method=BASINS.name, overwrite=overwrite
-        )
+        save_labels(source, name, result, "basin", overwrite=overwrite)
         result.summary["name"] = name
     return result

@@ -17,6 +17,7 @@ from basinscope.analysis.data.context import DatasetContext
 from basinscope.analysis.data.current_basins import Groups, resolve_column_groups
 from basinscope.analysis.data.dataset import Dataset
 from basinscope.analysis.data.full_dataset import group_indices_by_label
+from basinscope.analysis.data.labels import save_labels
 from basinscope.analysis.data.pipeline import merge_layer_results
 from basinscope.analysis.data.selection import MAX_POINTS, Selection, select_datasets
 from basinscope.analysis.data.sources import DataSource, list_stored_layers, open_source
@@ -26,7 +27,7 @@ from basinscope.core.layers import EMBED, Layer, LayerChoice, Site, get_layer_de
 from basinscope.core.methods import Method
 from basinscope.core.result import Result
 from basinscope.core.types import FullSpace
-from basinscope.prompts.selection import RowCondition
+from basinscope.prompts.selection import RowCondition, parse_conditions
 from basinscope.store.codes import SaeChoice
 from basinscope.store.reader import StoreReader
 from basinscope.store.result_cache import get_or_compute_result
@@ -109,7 +110,7 @@ def analyze_clusters(
     resolution = None if resolution is None else float(resolution)  # 5 and 5.0 get one cache key
     source, notes = open_source(store), list[str]()
     if not isinstance(source, np.ndarray):
-        source.annotations.check_label_column(name, overwrite=overwrite)
+        source.catalog.check_column_name(name, {"where": parse_conditions(where), "by": by}, overwrite=overwrite)
     if space != "codes" and sae is None:
         layer, tokens, notes = _resolve_default_vectors(source, layer, tokens, site)
     selection = Selection(layer, tokens, where, space, sae, seed, max_points, keep_outliers, site=site)
@@ -130,11 +131,8 @@ def analyze_clusters(
     if len(results) > 1 or result.parameters["tokens"] == "all":
         result.summary["notes"].append("No column was saved: that needs one layer, and one vector per prompt.")
     else:
-        ids, labels = result.rows["id"], result.rows["cluster"]
         result.summary["column"] = name
-        result.summary["notes"] += source.annotations.save_labels(
-            name, ids, labels, method=CLUSTERS.name, overwrite=overwrite
-        )
+        save_labels(source, name, result, "cluster", overwrite=overwrite)
     return result
 
 

@@ -47,7 +47,7 @@ def analyze_cosines(
     >>> basinscope.analyze_cosines("run.zarr", ["end", "digits"]).rows
     """
     store = open_store(store)
-    sources = [directions] if isinstance(directions, str) else directions or store.results.list_direction_names()
+    sources = [directions] if isinstance(directions, str) else directions or store.catalog.list_direction_names()
     resolved = [find_direction(store, source, None) for source in sources]
     # A direction of the heads has other coordinates than those of the residual stream.
     site: Site = "heads" if 2 * sum(direction.site == "heads" for direction in resolved) > len(resolved) else "resid"

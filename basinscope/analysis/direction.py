@@ -29,9 +29,10 @@ from basinscope.core.methods import RELEASES_BEFORE_0_3, Method
 from basinscope.core.result import Result
 from basinscope.core.types import FullSpace
 from basinscope.prompts.selection import RowCondition, find_column, parse_conditions, select_rows
+from basinscope.store.catalog.items import check_direction_name
 from basinscope.store.codes import SaeChoice
 from basinscope.store.reader import StoreReader
-from basinscope.store.result_cache import get_direction_file_name, get_or_compute_result
+from basinscope.store.result_cache import get_or_compute_result
 from basinscope.store.schema.checksums import compute_checksum
 
 SCORES = Method(
@@ -101,7 +102,7 @@ def analyze_direction(
         "A direction"
     )
     if name is not None:
-        get_direction_file_name(name)  # validates the name
+        check_direction_name(name)
         if not isinstance(source, StoreReader) or selection.uses_codes:
             raise InputError("Only a direction in a store's raw vectors can be saved. Omit --name.")
 
@@ -131,8 +132,10 @@ def analyze_direction(
                     vectors[dataset.activation_key] = difference
             parameters |= dataset.outlier_parameters
         by_layer = {key.layer: vector for key, vector in vectors.items()}
-        result.summary["notes"] += source.results.save_direction(
-            name, by_layer, parameters, list(vectors), site=default_key.site, overwrite=overwrite
+        parameters["tokens"] = default_key.tokens
+        origin = source.catalog.create_origin(SCORES.name, parameters, list(vectors), result=result.cache_key)
+        result.summary["notes"] += source.catalog.save_direction(
+            name, by_layer, origin, site=default_key.site, settings={"groups": parameters}, overwrite=overwrite
         )
         result.summary = {"name": name, "saved_layers": len(vectors), **result.summary}
     return result

@@ -223,7 +223,7 @@ def _capture_to_store(source: CaptureInput, options: _CaptureOptions) -> Result:
             encoded = encode_all(store, jobs, device, options.progress)
             details["codes"] = encoded.rows.to_dict("records")
             plan.notes += encoded.summary["notes"] + remove_codes(store, replaced_codes)
-        plan.notes += store.find_outdated_results()
+        plan.notes += output.describe_outdated()
     return _build_result(plan, details)
 
 

@@ -13,8 +13,9 @@ GROUP_NAMES = ("vectors", "prompts", "tokens", "generated", "codes", "results", 
 TEMPORARY_FILE = re.compile(rf"\.[0-9a-f]{{32}}{re.escape(UNFINISHED_SUFFIX)}")
 
 _ZARR_FILE = re.compile(r"zarr\.json|c(\.[0-9]+)+")
-_CACHED_RESULT = re.compile(r"(?!direction-)[a-z_-]+-[0-9a-f]{32}\.json|findings-(fold|basin-study)\.json")
-_USER_DATA = re.compile(r"(direction|annotation)-[A-Za-z0-9_.-]+\.json")
+_RESULT_KEY = r"(?!direction-)[a-z_-]+-[0-9a-f]{32}|findings-(fold|basin-study)"
+_CACHED_RESULT = re.compile(rf"({_RESULT_KEY})\.(json|result|[0-9a-f]{{32}}\.data)")
+_USER_DATA = re.compile(r"catalog\.(json|[0-9a-f]{32}\.data)|(direction|annotation)-[A-Za-z0-9_.-]+\.json")
 _SYSTEM_FILES = {".DS_Store", "Thumbs.db", "desktop.ini", ".directory"}
 
 

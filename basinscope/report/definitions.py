@@ -1,26 +1,23 @@
 """The commands that recreate a store's named columns and directions, which the commands of other results refer to."""
 
 import shlex
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
 from itertools import count
 from pathlib import PurePath
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from basinscope.analysis.clusters import CLUSTERS
 from basinscope.analysis.direction import SCORES
 from basinscope.analysis.probes.probe import PROBE
-from basinscope.core.errors import BasinscopeError
+from basinscope.core.errors import DamagedStoreError
 from basinscope.core.methods import get_method
 from basinscope.core.result import Result
 from basinscope.core.text import escape_control_characters
-from basinscope.report.saved_results import list_read_columns
-from basinscope.store.annotations import USER_METHOD
-from basinscope.store.directions import Direction, find_direction
+from basinscope.store.catalog.items import ANNOTATE_METHOD, IMPORT_METHOD, SavedItem
 from basinscope.store.reader import StoreReader
 
 
@@ -32,19 +29,10 @@ class Definition:
 
 
 class Definitions:
-    """A result does not record the name that it was saved under, so names are matched to results by their content."""
-
-    def __init__(
-        self,
-        store: StoreReader,
-        results: Sequence[Result],
-        label_columns: Mapping[str, Result],
-        omitted_columns: Collection[str],
-    ) -> None:
-        self._store, self._results, self._omitted_columns = store, results, omitted_columns
+    def __init__(self, store: StoreReader, results: Sequence[Result], omitted_columns: Collection[str]) -> None:
+        self._store, self._omitted_columns = store, set(omitted_columns)
         self._options: dict[str | None, dict[str, Any]] = {}
-        self.items = [self._define_column(name, label_columns.get(name)) for name in self._sort_columns(label_columns)]
-        self.items += map(self._define_direction, store.results.list_direction_names())
+        self.items = list(map(self._define_item, [*self._sort_columns(), *store.catalog.list_items("direction")]))
         # `analyze clusters` always writes a column, so any other run gets a name that no later command reads.
         taken_names = {name.casefold() for name in store.prompts.columns}
         free_names = (name for number in count(2) if (name := f"cluster_{number}") not in taken_names)
@@ -63,71 +51,56 @@ class Definitions:
         options = self._options.get(result.cache_key) or self._scratch_options.get(result.cache_key, {})
         return _format_command(result, options)
 
-    def _sort_columns(self, label_columns: Mapping[str, Result]) -> list[str]:
+    def _sort_columns(self) -> list[SavedItem]:
         """Order the added columns so that each follows those that it was computed from."""
-        names = [name for name in self._store.annotations.list_names() if name not in self._omitted_columns]
+        catalog = self._store.catalog
+        names = set(catalog.list_column_names()) - self._omitted_columns
+        items = {item.name: item for item in catalog.list_items("column") if item.name in names}
         dependencies = {
-            name: list_read_columns(label_columns[name].parameters, names) if name in label_columns else []
-            for name in names
+            name: [other for other in catalog.list_read_columns(item.origin.parameters) if other in names]
+            for name, item in items.items()
         }
         try:
-            return list(TopologicalSorter(dependencies).static_order())
+            return [items[name] for name in TopologicalSorter(dependencies).static_order()]
         except CycleError:  # a column was replaced by a result that read it
-            return names
+            return list(items.values())
 
-    def _define_column(self, name: str, result: Result | None) -> Definition:
-        title = f"Column {escape_control_characters(name, 60)}"
-        if self._store.annotations.get_method(name) == USER_METHOD:
+    def _define_item(self, item: SavedItem) -> Definition:
+        catalog, origin = self._store.catalog, item.origin
+        title = f"{item.kind.capitalize()} {escape_control_characters(item.name, 60)}"
+        if origin.method == ANNOTATE_METHOD:
             return Definition(title, note="It was added from a file, with basinscope annotate.")
-        return self._define_result(title, result, {"name": name})
-
-    def _define_direction(self, name: str) -> Definition:
-        title = f"Direction {name}"
-        try:
-            direction = find_direction(self._store, name, None)
-        except BasinscopeError:
-            return Definition(title, note="It is outdated or corrupt.")
-        definition = direction.groups
-        if list_read_columns(definition, self._omitted_columns):
+        if not self._omitted_columns.isdisjoint(catalog.list_read_columns(origin.parameters)):
             return Definition(title, note="It was computed from a column that is not embedded.")
-        if not definition:
-            file_name = str(self._store.results.get_direction(name)["parameters"].get("file", "FILE"))
-            words = ["basinscope", "direction", "import", PurePath(self._store.name).name, file_name, "--name", name]
-            words += ["--layer", str(direction.layers[0])] if len(direction.layers) == 1 else []
-            return Definition(title, shlex.join(words), "It was imported, so its command needs that file.")
-        if definition.get("is_probe"):
-            result = next((result for result in self._results if _is_probe_of(result, direction)), None)
-            toward = definition["toward"][0].partition("==")[2]
-            return self._define_result(title, result, {"name": name, "toward": toward})
-        result = next((result for result in self._results if _is_scores_of(result, definition)), None)
-        result = result or Result(SCORES.name, pd.DataFrame(), {}, definition, source=self._store, cache_key=title)
-        return self._define_result(title, result, {"name": name})
+        try:
+            if reason := catalog.explain_outdated(item):
+                return Definition(title, note=f"It is outdated: {escape_control_characters(reason, 300)}.")
+            if origin.method == IMPORT_METHOD:
+                return Definition(title, self._format_import(item), "It was imported, so its command needs that file.")
+        except DamagedStoreError:
+            return Definition(title, note="It is corrupt.")
+        if origin.release is None and origin.method != SCORES.name:
+            return Definition(title, note="An earlier release saved it, and did not record its command.")
+        options = {
+            "name": item.name,
+            **({"toward": origin.parameters.get("toward")} if origin.method == PROBE.name else {}),
+        }
+        if origin.result:
+            self._options.setdefault(origin.result, options)
+        result = Result(origin.method, pd.DataFrame(), {}, origin.parameters, source=self._store)
+        note = "It was then corrected with basinscope annotate." if item.is_edited else ""
+        return Definition(title, _format_command(result, options), note)
 
-    def _define_result(self, title: str, result: Result | None, options: dict[str, Any]) -> Definition:
-        if result is None:
-            return Definition(title, note="The result that it came from is not on this page, so it has no command.")
-        self._options.setdefault(result.cache_key, options)
-        return Definition(title, _format_command(result, options))
+    def _format_import(self, item: SavedItem) -> str:
+        file_name, layers = (
+            str(item.origin.parameters.get("file", "FILE")),
+            list(self._store.catalog.read_vectors(item)[0]),
+        )
+        words = ["basinscope", "direction", "import", PurePath(self._store.name).name, file_name, "--name", item.name]
+        return shlex.join([*words, *(["--layer", str(layers[0])] if len(layers) == 1 else [])])
 
 
 def _format_command(result: Result, options: dict[str, Any]) -> str | None:
     method = get_method(result.method)
     named_result = replace(result, parameters=result.parameters | options)
     return method.format_command(named_result, PurePath(result.source.name).name) if method else None
-
-
-def _is_scores_of(result: Result, definition: dict[str, Any]) -> bool:
-    names = "toward", "away", "where", "tokens", "site", "keep_outliers", "sae"
-    return result.method == SCORES.name and all(
-        (result.parameters.get(name) or None) == (definition.get(name) or None) for name in names
-    )
-
-
-def _is_probe_of(result: Result, direction: Direction) -> bool:
-    """The direction is the probe's weights at every layer, or their negation."""
-    weights = {name: array for name, array in result.arrays.items() if name.startswith("direction/")}
-    return (
-        result.method == PROBE.name
-        and weights.keys() == {f"direction/{layer}" for layer in direction.vectors}
-        and all(np.array_equal(abs(weights[f"direction/{n}"]), abs(vector)) for n, vector in direction.vectors.items())
-    )

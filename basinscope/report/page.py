@@ -33,11 +33,11 @@ from basinscope.report.map_keys import select_map_keys
 from basinscope.report.rendering import render_page
 from basinscope.report.saved_results import (
     Omissions,
+    find_label_results,
     get_activation_key,
     has_parameters,
     list_basin_keys,
     list_shown_results,
-    match_label_columns,
     remove_omitted_columns,
 )
 from basinscope.report.sections import build_sections
@@ -130,14 +130,14 @@ def write_report(
 
     omissions = Omissions()
     results = list_shown_results(store, selection.omitted, omissions)  # now with the basins of the map's layers
-    definitions = Definitions(store, results, match_label_columns(store, results), selection.omitted)
+    definitions = Definitions(store, results, selection.omitted)
     results += remove_omitted_columns(store, also, selection.omitted, omissions)
     with suppress(InputError):  # the store has fewer than two valid directions
         results.append(analyze_cosines(store))
     featured_keys = [main_key, *basin_keys]
     sections = build_sections(results, definitions, omissions, partial(_is_map_byproduct, store, featured_keys))
     name, notes, left_out = PurePath(store.name).name, _list_notes(store, data), omissions.format_sentences()
-    if (direction_count := len(store.results.list_direction_names())) > MAX_DIRECTIONS:
+    if (direction_count := len(store.catalog.list_direction_names())) > MAX_DIRECTIONS:
         left_out.append(f"The map has the scores of the first {MAX_DIRECTIONS} of {direction_count:,} directions.")
     page = render_page(
         name=name,
@@ -172,7 +172,7 @@ def write_report(
 
 
 def _find_clusters(store: StoreReader, results: list[Result], selection: ColumnSelection) -> dict[str, Result]:
-    matches = match_label_columns(store, results).items()
+    matches = find_label_results(store, results).items()
     return {name: result for name, result in matches if result.method == CLUSTERS.name and name in selection.embedded}
 
 

@@ -1,26 +1,22 @@
 """Selects the saved results that the page shows, and records why each of the others is left out."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from basinscope.analysis.clusters import CLUSTERS
 from basinscope.analysis.data.basin_fit import BASINS, STABILITY
-from basinscope.core.errors import InputError
+from basinscope.core.errors import DamagedStoreError, InputError
 from basinscope.core.methods import get_method
 from basinscope.core.result import Result
 from basinscope.core.text import escape_control_characters
 from basinscope.plots.maps import load_result_dataset
 from basinscope.prompts.selection import describe_spelling_variants
 from basinscope.report.formatting import format_count
-from basinscope.store.annotations import EXCLUDED_LABEL
 from basinscope.store.reader import StoreReader
 from basinscope.store.schema.manifest import ActivationKey
-from basinscope.store.user_data import USER_DATA_PREFIXES
 
-_LABEL_COLUMNS = {CLUSTERS.name: "cluster", BASINS.name: "basin"}
-_CONDITION_PARAMETERS = ("where", "toward", "away", "train")
 _GROUP_KEYS = ("group", "groups", "each_group", "universal_in", "marks_groups")
 """The columns and summary entries in which analyses record values of the column `group`."""
 
@@ -59,10 +55,9 @@ def get_activation_key(result: Result) -> ActivationKey:
 def list_shown_results(store: StoreReader, omitted_columns: Collection[str], omissions: Omissions) -> list[Result]:
     """Return the current results that have a section, without any value of `omitted_columns`."""
     current, shown = store.results.list_current_results(), []
-    current_files = {f"{result.cache_key}.json" for result in current}
-    for file_name in {name for _, name in store.results.list_files()} - current_files:
-        method_name = file_name.removeprefix("findings-").removesuffix(".json").partition("-")[0]
-        if not file_name.startswith(USER_DATA_PREFIXES) and not _is_intermediate(method_name):
+    current_keys = {result.cache_key for result in current}
+    for key in (file.key for file in store.results.list_files() if file.key not in current_keys):
+        if not _is_intermediate(method_name := key.removeprefix("findings-").partition("-")[0]):
             omissions.add(method_name, "outdated, recomputed since or corrupt")
     for result in current:
         if _is_intermediate(result.method) or _is_sample_fit(result):
@@ -82,7 +77,7 @@ def remove_omitted_columns(
     """Drop the results whose options name one of `columns`, and remove `group`, which analyses read by default."""
     kept = []
     for result in results:
-        if list_read_columns(result.parameters, columns):
+        if not set(columns).isdisjoint(store.catalog.list_read_columns(result.parameters)):
             omissions.add(result.method, "computed from a column that is not embedded")
         else:
             kept.append(result)
@@ -106,40 +101,20 @@ def _remove_group_values(value: Any) -> Any:
     return list(map(_remove_group_values, value)) if isinstance(value, list) else value
 
 
-def list_read_columns(parameters: dict[str, Any], columns: Collection[str]) -> list[str]:
-    """Return those of `columns` that `parameters` name, as the value of an option such as `by` or in a condition."""
-    names = set(_iterate_column_names(parameters))
-    return [column for column in columns if column.strip().casefold() in names]
-
-
-def _iterate_column_names(parameters: dict[str, Any]) -> Iterator[str]:
-    for name, value in parameters.items():
-        if isinstance(value, str) and (name == "by" or name.endswith(("_by", "_column"))):
-            yield value.strip().casefold()
-        elif isinstance(value, list) and name.removeprefix("other_") in _CONDITION_PARAMETERS:
-            yield from (str(condition).partition("=")[0].strip().casefold() for condition in value)
-
-
-def match_label_columns(store: StoreReader, results: Sequence[Result]) -> dict[str, Result]:
-    """Map each column that an analysis wrote to the result whose labels it holds, preferring one with a null test."""
-    matches, prompts = {}, store.prompts.set_index("id")
-    for result in sorted(results, key=lambda result: result.summary.get("p_null") is not None):
-        if not {"id", label_column := _LABEL_COLUMNS.get(result.method)} <= set(result.rows):
-            continue
-        for column in store.annotations.list_names():
-            if store.annotations.get_method(column) == result.method:
-                labels = result.rows.drop_duplicates("id").set_index("id")[label_column].astype(str)
-                if (labels.reindex(prompts.index, fill_value=EXCLUDED_LABEL) == prompts[column]).all():
-                    matches[column] = result
-    return matches
+def find_label_results(store: StoreReader, results: Sequence[Result]) -> dict[str, Result]:
+    """Map each column that holds an analysis's labels, uncorrected, to that result if it is among `results`."""
+    by_key = {result.cache_key: result for result in results if result.cache_key}
+    items = (item for item in store.catalog.list_items("column") if not item.is_edited)
+    return {item.name: by_key[item.origin.result] for item in items if item.origin.result in by_key}
 
 
 def list_basin_keys(store: StoreReader) -> list[ActivationKey]:
     """Return the arrays whose basins were tuned or evaluated, and not merely fitted for another method."""
-    prefixes = "settings-", f"{STABILITY.name}-"
-    documents = (document for name, document in store.results.read_documents() if name.startswith(prefixes))
-    paths = {path for document in documents for path in document.get("inputs", {}).get("sites", ())}
-    return [key for key in store.manifest.activation_keys if key.path in paths]
+    origins = [item.origin for item in store.catalog.list_items("basins")]
+    for file in store.results.list_files():
+        with suppress(DamagedStoreError):
+            origins += [store.results.read_origin(file)] if file.key.startswith(f"{STABILITY.name}-") else []
+    return [key for key in store.manifest.activation_keys if any(key.path in origin.vectors for origin in origins)]
 
 
 def _is_intermediate(method_name: str) -> bool:

@@ -3,17 +3,14 @@
 import base64
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from io import BytesIO
 from itertools import chain
-from pathlib import PurePath
 from typing import Any
 
 import pandas as pd
 
 from basinscope.analysis.data.current_basins import describe_clustering
-from basinscope.core.errors import BasinscopeError
 from basinscope.core.layers import get_layer_depth
 from basinscope.core.methods import Method, list_reported_methods
 from basinscope.core.result import Result, to_jsonable
@@ -23,9 +20,6 @@ from basinscope.report.definitions import Definitions
 from basinscope.report.formatting import format_lines, format_text
 from basinscope.report.saved_results import Omissions
 from basinscope.report.titles import disambiguate_titles, format_entry_title
-from basinscope.store.directions import find_direction
-from basinscope.store.operations.tensor_files import TENSOR_SUFFIXES
-from basinscope.store.reader import StoreReader
 from basinscope.store.schema.checksums import compute_checksum
 
 _MAX_FIGURES = 8
@@ -163,10 +157,6 @@ def _build_entry(result: Result, definitions: Definitions) -> SectionEntry:
     notes = list(map(escape_control_characters, result.summary.get("notes", ())))
     title = format_entry_title(result, definitions.get_name(result))
     entry = SectionEntry(title, definitions.format_command(result), tables, summary, notes)
-    for name, fingerprint in result.parameters.get("fingerprints", {}).items():
-        if change := _describe_direction_change(result.source, name, fingerprint):
-            entry.command = None
-            notes.append(f"The direction {escape_control_characters(name)} {change}, so this result has no command.")
     if "verdict" in result.rows and "claim" in result.rows:
         entry.verdicts = ReportTable.from_frame(result.rows.dropna(subset="verdict")[_VERDICT_COLUMNS])
     if result.method == "interpolation":
@@ -187,16 +177,6 @@ def _add_figure(entry: SectionEntry, method: Method, result: Result, entry_numbe
         entry.figure = base64.b64encode(image.getvalue()).decode()
     except AttributeError, IndexError, KeyError, TypeError, ValueError:
         entry.notes.append("The figure requires data that this page lacks. Run the command with --plot.")
-
-
-def _describe_direction_change(store: StoreReader, name: str, fingerprint: str) -> str | None:
-    """Return None if `name` still gives the direction that a result used. A file is assumed to."""
-    if name not in store.results.list_direction_names():
-        return None if PurePath(name).suffix.lower() in TENSOR_SUFFIXES else "is not saved in the store"
-    with suppress(BasinscopeError):
-        if find_direction(store, name, None).fingerprint == fingerprint:
-            return None
-    return "was replaced after this result used it"
 
 
 def _build_sliders(result: Result) -> list[dict[str, Any]]:

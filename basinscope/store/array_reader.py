@@ -2,17 +2,23 @@
 
 import json
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from basinscope.core import limits
 from basinscope.core.errors import DamagedStoreError
+from basinscope.core.store_paths import USER_DATA_LOCK
 from basinscope.prompts.selection import RowSelection, resolve_row_indices
 from basinscope.store.backends.container import Container, read_incrementally
+from basinscope.store.backends.files import DirectoryBackend
 from basinscope.store.schema.checksums import compute_checksum
 from basinscope.store.schema.manifest import TOKEN_OFFSETS, ArrayKey, CommitRecord, GenerationKey, Manifest
 from basinscope.store.schema.nodes import ArraySpec, NodeSpec
@@ -43,7 +49,11 @@ class ArrayReader:
         self.manifest = manifest
         self.name = name
         """The path as the user gave it, or the URL without credentials."""
+        self.location = name
+        """The absolute path, or the URL with its credentials."""
         self.allow_partial = allow_partial
+        self.memory_cache: dict[object, Any] = {}
+        """Intermediate values that later calls reuse, such as the last layer's distance matrix."""
         self._checked_nodes: set[NodeSpec] = set()
         self._commit_records: dict[int, CommitRecord] = {}
         self._table_arrays: dict[str, np.ndarray] = {}
@@ -51,6 +61,41 @@ class ArrayReader:
     @property
     def finished(self) -> bool:
         return self.manifest.site_checksums is not None
+
+    @cached_property
+    def manifest_checksum(self) -> str:
+        return compute_checksum(self.manifest.model_dump())
+
+    @cached_property
+    def is_archive(self) -> bool:
+        """Whether the store is one file. An HDF5 file may be read through a directory in the cache."""
+        files = self.container.files
+        return (
+            str(files.root) != self.location if isinstance(files, DirectoryBackend) else not files.is_remote_directory
+        )
+
+    @cached_property
+    def is_writable(self) -> bool:
+        """Whether the store is a local directory in which the user may save."""
+        if self.is_archive or self.container.files.is_remote_directory:
+            return False
+        paths = (Path(self.location, key) for key in ("", "results", "commits", USER_DATA_LOCK))
+        return all(os.access(path, os.W_OK) for path in paths if path.exists())
+
+    @cached_property
+    def captured_prompts(self) -> pd.DataFrame:
+        """The shared result of `read_planned_prompts`, which must not be modified."""
+        with self.explain_corruption():
+            return self.read_planned_prompts()
+
+    def read_planned_prompts(self) -> pd.DataFrame:
+        """The captured prompt table, including rows that are not committed yet."""
+        manifest = self.manifest
+        columns = {
+            name: self.read_table(manifest.get_column_path(index)).tolist()
+            for index, name in enumerate(manifest.columns)
+        }
+        return pd.DataFrame(columns, dtype="str")
 
     def get_readable_prompts(self, key: ArrayKey) -> int:
         """The number of prompts that may be read from the array. A partial store requires `allow_partial`."""

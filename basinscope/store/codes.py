@@ -11,6 +11,7 @@ from basinscope.core.errors import DamagedStoreError, InputError, format_choices
 from basinscope.core.hook_point import parse_site
 from basinscope.core.layers import LayerChoice, Site
 from basinscope.store.backends.container import Container, read_incrementally
+from basinscope.store.reader import StoreReader
 from basinscope.store.schema.checksums import compute_checksum
 from basinscope.store.schema.manifest import CodeBlock, CodeSet
 from basinscope.store.schema.token_choices import parse_token_choice
@@ -18,7 +19,6 @@ from basinscope.store.schema.token_choices import parse_token_choice
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-    from basinscope.store.reader import StoreReader
 
 SaeChoice = str | os.PathLike[str] | None
 

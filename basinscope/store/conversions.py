@@ -8,7 +8,6 @@ import pandas as pd
 
 from basinscope.core.errors import InputError
 from basinscope.core.layers import LayerChoice, Site
-from basinscope.prompts.columns import mark_analysis_columns
 from basinscope.store.codes import are_codes_current, read_codes
 from basinscope.store.lazy import create_lazy_vectors
 from basinscope.store.reader import StoreReader
@@ -18,7 +17,6 @@ from basinscope.store.schema.manifest import ActivationKey
 def build_point_table(store: StoreReader, key: ActivationKey, rows: np.ndarray) -> pd.DataFrame:
     """One row per vector of the prompts at `rows`, indexed by prompt row. A token's id is `PROMPT:POSITION`."""
     prompts = store.prompts.iloc[rows]
-    mark_analysis_columns(prompts, filter(store.annotations.is_analysis_column, prompts.columns))
     if key.tokens != "all":
         return prompts
     lengths = store.tokens.lengths[rows]

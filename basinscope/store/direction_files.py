@@ -1,7 +1,7 @@
 """Reads and writes directions as tensor files, including those of other tools."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +11,7 @@ from basinscope.core.layers import EMBED, Layer, LayerChoice, Site, get_hook_nam
 from basinscope.core.outputs import open_output
 from basinscope.store.operations.tensor_files import TENSOR_SUFFIXES, read_tensor_file
 from basinscope.store.operations.tensor_layers import assign_tensor_layers, find_tensor_site, parse_ascending_layers
-
-if TYPE_CHECKING:
-    from basinscope.store.reader import StoreReader
+from basinscope.store.reader import StoreReader
 
 EXPORT_SUFFIXES = (".npy", ".safetensors", ".gguf")
 

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,19 +14,15 @@ from basinscope.core.layers import (
     Layer,
     LayerChoice,
     Site,
-    find_hook_site,
     format_layers,
     get_layer_depth,
-    parse_hook_name,
 )
 from basinscope.prompts.selection import select_rows
+from basinscope.store.catalog.items import SavedItem, compute_direction_fingerprint
 from basinscope.store.direction_files import assign_vectors_to_layers, read_direction_file
 from basinscope.store.operations.tensor_files import TENSOR_SUFFIXES
 from basinscope.store.outliers import compute_norms, flag_outliers
-from basinscope.store.schema.checksums import compute_checksum
-
-if TYPE_CHECKING:
-    from basinscope.store.reader import StoreReader
+from basinscope.store.reader import StoreReader
 
 
 @dataclass
@@ -54,8 +50,7 @@ class Direction:
     @cached_property
     def fingerprint(self) -> str:
         """Distinguishes it from a later direction of the same name."""
-        checksums = {str(layer): compute_checksum(vector) for layer, vector in self.vectors.items()}
-        return compute_checksum(checksums if self.site == "resid" else [self.site, checksums])[:16]
+        return compute_direction_fingerprint(self.vectors, self.site)
 
     def get_unit_vector(self, layer: Layer) -> np.ndarray:
         if layer not in self.vectors:
@@ -121,22 +116,17 @@ def _load_direction(store: StoreReader, source: DirectionSource) -> Direction:
         return Direction("array", assign_vectors_to_layers(store, np.asarray(source), None, "The direction"))
     name = os.fspath(source)
     if Path(name).suffix.lower() in TENSOR_SUFFIXES and (
-        Path(name).exists() or name not in store.results.list_direction_names()
+        Path(name).exists() or name not in store.catalog.list_direction_names()
     ):
         return load_direction_file(store, name)
-    document = store.results.get_direction(name)
-    vectors = parse_direction_vectors(document)
-    token_choices = [key.tokens for key in store.manifest.activation_keys if key.path in document["inputs"]["sites"]]
-    groups = {**document["parameters"], "tokens": token_choices[0]} if token_choices else {}
-    return Direction(name, vectors, groups, parse_direction_site(document))
+    return read_direction(store, store.catalog.get_direction(name))
 
 
-def parse_direction_site(document: dict[str, Any]) -> Site:
-    return next(filter(None, map(find_hook_site, document["arrays"])), "resid")
-
-
-def parse_direction_vectors(document: dict[str, Any]) -> dict[Layer, np.ndarray]:
-    return {parse_hook_name(hook_name): np.array(values) for hook_name, values in document["arrays"].items()}
+def read_direction(store: StoreReader, item: SavedItem) -> Direction:
+    if item.kind != "direction":
+        raise InputError(f"Probe {item.name!r} has no single vector, so it is not a direction. Use one of two classes.")
+    vectors, site = store.catalog.read_vectors(item)
+    return Direction(item.name, vectors, dict(item.settings.get("groups", {})), site)
 
 
 def load_direction_file(

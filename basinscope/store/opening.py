@@ -2,6 +2,7 @@
 
 import os
 
+from basinscope.store.freshness import LatestReader
 from basinscope.store.locations import open_location
 from basinscope.store.reader import StoreReader
 from basinscope.store.store import Store, get_reader
@@ -28,7 +29,7 @@ def open(path: str | os.PathLike[str], *, allow_partial: bool = False) -> Store:
     --------
     >>> basinscope.open("run.zarr").vectors(8)
     """
-    return Store(open_location(path, allow_partial=allow_partial))
+    return Store(LatestReader(path, allow_partial=allow_partial))
 
 
 def open_store(store: StoreLike, *, allow_partial: bool = False, reload: bool = False) -> StoreReader:

@@ -1,7 +1,6 @@
 """The internal view of an open store: its tables, and the arrays that `--layer` and `--tokens` select."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,16 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from basinscope.core.errors import DamagedStoreError, InputError, format_choices
+from basinscope.core.errors import InputError, format_choices
 from basinscope.core.hook_point import parse_site
 from basinscope.core.layers import EMBED, Layer, LayerChoice, Site, format_layers, get_layer_depth, parse_layers
 from basinscope.prompts.selection import RowSelection
-from basinscope.store.annotations import Annotations
 from basinscope.store.array_reader import ArrayReader
-from basinscope.store.backends.container import Container
-from basinscope.store.codes import are_codes_current, describe_unusable_codes
+from basinscope.store.catalog.catalog import Catalog
+from basinscope.store.catalog.storage import CatalogStorage
 from basinscope.store.result_cache import ResultCache
-from basinscope.store.schema.manifest import ActivationKey, GenerationKey, GenerationSpec, Manifest
+from basinscope.store.schema.manifest import ActivationKey, GenerationKey, GenerationSpec
 from basinscope.store.schema.token_choices import parse_token_choice
 from basinscope.store.schema.tokens import TokenTable, concatenate_ranges
 
@@ -33,13 +31,6 @@ class MarkedText(NamedTuple):
 
 class StoreReader(ArrayReader):
     """What the package's own code holds. Users get a `Store`, which wraps it."""
-
-    def __init__(self, container: Container, manifest: Manifest, name: str, *, allow_partial: bool = False) -> None:
-        super().__init__(container, manifest, name, allow_partial=allow_partial)
-        self.location = name
-        """The absolute path, or the URL with its credentials."""
-        self.memory_cache: dict[object, Any] = {}
-        """Intermediate values that later calls reuse, such as the last layer's distance matrix."""
 
     def __len__(self) -> int:
         """The number of prompts, or in a partial store the number that are committed."""
@@ -69,16 +60,11 @@ class StoreReader(ArrayReader):
     @property
     def prompts(self) -> pd.DataFrame:
         """A copy of the committed rows of the prompt table."""
-        return self.annotations.apply(self._committed_prompt_table)
+        return self.catalog.apply_columns(self.captured_prompts.iloc[: len(self)])
 
     @cached_property
-    def annotations(self) -> Annotations:
-        return Annotations(self)
-
-    @cached_property
-    def _committed_prompt_table(self) -> pd.DataFrame:
-        with self.explain_corruption():
-            return self.read_planned_prompts().iloc[: len(self)]
+    def catalog(self) -> Catalog:
+        return Catalog(self, CatalogStorage(self))
 
     @property
     def tokens(self) -> TokenTable:
@@ -89,16 +75,7 @@ class StoreReader(ArrayReader):
 
     @cached_property
     def results(self) -> ResultCache:
-        return ResultCache(self)
-
-    def read_planned_prompts(self) -> pd.DataFrame:
-        """The captured prompt table, including rows that are not committed yet."""
-        manifest = self.manifest
-        columns = {
-            name: self.read_table(manifest.get_column_path(index)).tolist()
-            for index, name in enumerate(manifest.columns)
-        }
-        return pd.DataFrame(columns, dtype="str")
+        return ResultCache(self, self.catalog)
 
     def read_vectors(
         self,
@@ -133,16 +110,6 @@ class StoreReader(ArrayReader):
         key = GenerationKey(require_single_layer(self.resolve_generated_layers(layer)))
         step_counts = (self.read_rows(GenerationKey("ids"), rows) >= 0).sum(axis=1)
         return [states[:count] for states, count in zip(self.read_rows(key, rows), step_counts, strict=True)]
-
-    def find_outdated_results(self) -> list[str]:
-        """A note for each set of codes and each direction that no longer matches the vectors."""
-        notes = [
-            f"{describe_unusable_codes(codes)}." for codes in self.manifest.codes if not are_codes_current(self, codes)
-        ]
-        for name in self.results.list_direction_names():
-            with suppress(DamagedStoreError):  # `verify` reports corrupt files
-                notes += self.results.describe_outdated_direction(name)
-        return notes + self.annotations.describe_unmatched()
 
     def resolve_layers(self, available: Sequence[Layer], layer: LayerChoice | None, owner: str) -> list[Layer]:
         """The layers that `layer` selects, or if it is None the one nearest two thirds of the model's depth."""

@@ -14,6 +14,7 @@ from basinscope.store.batches import iter_batches
 from basinscope.store.codes import SaeChoice, read_codes, resolve_code_sets
 from basinscope.store.conversions import convert_to_anndata, convert_to_xarray
 from basinscope.store.directions import find_direction
+from basinscope.store.freshness import LatestReader
 from basinscope.store.reader import StoreReader, require_single_layer
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class Store:
     """Captured activations with their prompts, as `basinscope.open` returns them.
 
     Every returned value is a copy that was verified against its checksum. `len(store)` is the number of prompts.
+    An open store shows what other calls and processes have since saved in it, appended to it or replaced it with.
 
     Notes
     -----
@@ -42,8 +44,13 @@ class Store:
     >>> store.vectors(8, rows=store.prompts["group"] == "fact")
     """
 
-    def __init__(self, reader: StoreReader) -> None:
-        self._reader = reader
+    def __init__(self, source: LatestReader) -> None:
+        self._source = source
+
+    @property
+    def _reader(self) -> StoreReader:
+        """For values that do not depend on saved items. It sends no request to a server."""
+        return self._source.get_reader(is_complete_check=False)
 
     def __len__(self) -> int:
         return len(self._reader)
@@ -63,7 +70,7 @@ class Store:
     @property
     def prompts(self) -> pd.DataFrame:
         """The prompt table: `id`, `text` and the other columns, all as strings."""
-        return self._reader.prompts
+        return get_reader(self).prompts
 
     @property
     def layers(self) -> list[int]:
@@ -103,7 +110,7 @@ class Store:
 
         A `"heads"` vector is the heads' concatenation, which `.reshape(-1, store.head_count, head_width)` separates.
         """
-        return self._reader.read_vectors(layer, tokens, rows, site)
+        return get_reader(self).read_vectors(layer, tokens, rows, site)
 
     def iter_batches(
         self,
@@ -125,9 +132,10 @@ class Store:
         With `tokens="all"`, `skip_first_token` omits each prompt's first token, which is an outlier in most models.
         With `return_rows`, each batch is a pair: the vectors, and each one's row index in `prompts`.
         """
-        key = self._reader.resolve_activation_key(layer, tokens, site)
+        reader = get_reader(self)
+        key = reader.resolve_activation_key(layer, tokens, site)
         batches = iter_batches(
-            self._reader,
+            reader,
             key,
             where,
             batch_size,
@@ -148,13 +156,13 @@ class Store:
         """Read SAE codes as a CSR matrix of shape `[prompts, features]`. `sae` selects among several at one layer."""
         from scipy.sparse import csr_matrix
 
-        code_sets = resolve_code_sets(self._reader, layer, tokens, sae, site)
+        code_sets = resolve_code_sets(get_reader(self), layer, tokens, sae, site)
         require_single_layer([codes.layer for codes in code_sets])
         return csr_matrix(read_codes(self._reader, code_sets[0])[0])
 
     def direction(self, name: str, layer: LayerChoice | None = None, tokens: str | None = None) -> np.ndarray:
         """Read the unit vector of the saved direction `name`, at the site that it was computed from."""
-        direction = find_direction(self._reader, name, None)
+        direction = find_direction(get_reader(self), name, None)
         site = direction.site if direction.site in self.sites else None
         return direction.get_unit_vector(self._reader.resolve_activation_key(layer, tokens, site).layer)
 
@@ -174,14 +182,15 @@ class Store:
 
     def to_xarray(self, layer: LayerChoice = "all", tokens: str | None = None, *, site: Site | None = None) -> Any:
         """Create a lazy DataArray of `(layer, prompt, hidden)`, with the prompt table's columns as coordinates."""
-        return convert_to_xarray(self._reader, layer, tokens, site)
+        return convert_to_xarray(get_reader(self), layer, tokens, site)
 
     def to_anndata(
         self, layer: LayerChoice | None = None, tokens: str | None = None, *, site: Site | None = None
     ) -> Any:
         """Create an AnnData with one layer as `X`, the prompts as `obs`, and that layer's SAE codes in `obsm`."""
-        return convert_to_anndata(self._reader, layer, tokens, site)
+        return convert_to_anndata(get_reader(self), layer, tokens, site)
 
 
 def get_reader(store: Store | StoreReader) -> StoreReader:
-    return store._reader if isinstance(store, Store) else store
+    """A `Store` gives the reader that a new process would get. A `StoreReader` is a snapshot for one command."""
+    return store._source.get_reader() if isinstance(store, Store) else store

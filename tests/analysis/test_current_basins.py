@@ -125,7 +125,8 @@ def test_no_basins_is_reported_by_each_consumer(nested_store, tmp_path):
 
 def test_a_corrupt_record_is_an_error_until_analyze_basins_replaces_it(nested_store):
     basinscope.analyze_basins(nested_store, eps=COARSE_EPS)
-    next(nested_store.glob("results/settings-*")).write_text("{")
+    (item,) = (catalog := open_store(nested_store).catalog).list_items("basins")
+    catalog.save_basins(item.name, {"radius": 1}, item.origin)
     with pytest.raises(basinscope.DamagedStoreError, match="analyze basins"):
         count_basins(nested_store)
     basinscope.analyze_basins(nested_store, eps=COARSE_EPS)

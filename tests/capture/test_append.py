@@ -52,7 +52,7 @@ def test_append_invalidates_cached_results_and_directions(store, prompts, llama)
     assert len(basinscope.analyze_basins(store).rows) == 12
     basinscope.capture_prompts(pd.DataFrame({"id": ["new"], "text": ["more"]}), llama, store, append=True)
     assert len(basinscope.analyze_basins(store).rows) == 13
-    with pytest.raises(InputError, match="before the store changed"):
+    with pytest.raises(InputError, match="is outdated"):
         basinscope.open(store).direction("ab", 1)
 
 

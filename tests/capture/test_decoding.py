@@ -97,7 +97,7 @@ def test_decoding_stops_at_the_context_limit(tmp_path, llama):
 @pytest.mark.slow
 def test_append_adds_or_continues_decoding(decoded_store, tmp_path, prompts, llama):
     basinscope.capture_prompts(prompts, llama, tmp_path / "added", layer="1,2")
-    assert basinscope.info(tmp_path / "added").summary["format"] == 3
+    assert basinscope.info(tmp_path / "added").summary["format"] == 4
     with pytest.raises(basinscope.InputError, match="`append` `generate`"):
         basinscope.analyze_trajectories(tmp_path / "added")
     basinscope.capture_prompts(prompts, llama, tmp_path / "added", generate=6, append=True)

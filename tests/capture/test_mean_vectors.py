@@ -34,7 +34,7 @@ def capture_legacy_means(model, output_directory):
         return [range(int(ids[0] == BOS), len(ids))]
 
     def create_legacy_layout(*arguments, **fields):
-        return create_layout(*arguments, **fields | {"mean_excludes": "bos", "window_hash": "sha256"})
+        return create_layout(*arguments, **fields | {"mean_excludes": "bos", "window_hash": "sha256", "format": 1})
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TokenTable, "get_positions", get_positions)

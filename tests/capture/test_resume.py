@@ -153,7 +153,7 @@ def test_other_text_is_refused_unless_overwritten(store, prompts, llama):
     basinscope.capture_prompts(prompts[5:], llama, store, layer=0, overwrite=True)
     summary = basinscope.info(store).summary
     assert (summary["prompts"], summary["layers"], summary["directions"]) == (7, "0", ["old"])
-    with pytest.raises(InputError, match="before the store changed"):
+    with pytest.raises(InputError, match="is outdated"):
         basinscope.open(store).direction("old")
     assert basinscope.verify(store).summary["ok"]
 

@@ -265,7 +265,7 @@ def test_store_without_the_residual_stream_defaults_to_its_first_site(tmp_path, 
         "blocks.0.hook_mlp_out",
         "blocks.0.attn.hook_z",
     }
-    assert (description["summary"]["heads"], description["summary"]["format"]) == (4, 3)
+    assert (description["summary"]["heads"], description["summary"]["format"]) == (4, 4)
     with pytest.raises(InputError, match="no `site` resid, only 'mlp', 'heads'"):
         store.vectors(site="resid")
     assert "other --site (mlp, heads, not attn)" in cli(*arguments, "--site", "attn").get_error_line()

@@ -8,9 +8,9 @@ from scipy.stats import mannwhitneyu
 
 import basinscope
 from basinscope.injection.interpolation.interpolate import _extract_words
-from basinscope.store.opening import open_store
 from tests.support.figures import assert_figure_shows
 from tests.support.reference_model import ReferenceModel
+from tests.support.stores import save_labels
 from tests.support.tiny_saes import save_sae
 
 PAIR = [("p0", "p5")]
@@ -181,7 +181,7 @@ def test_boundary_by_a_column_of_unique_values_has_no_pairs_within(store, llama)
 @pytest.mark.slow
 def test_boundary_groups_by_a_saved_cluster_column_and_follows_its_replacement(store, llama):
     def get_across_pair(labels):
-        open_store(store).annotations.save_labels("cluster", ["p0", "p4", "p8"], labels, method="clusters")
+        save_labels(store, "cluster", ["p0", "p4", "p8"], labels)
         rows = basinscope.inject_boundary(store, by="cluster", layer=1, model=llama).rows
         return rows[["a", "b"]].to_numpy().tolist()
 

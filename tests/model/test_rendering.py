@@ -85,7 +85,7 @@ def capture_as_format_1(prompts, model, output_directory, **options):
     create_layout = StoreLayout.create
 
     def create_legacy_layout(*arguments, **fields):
-        return create_layout(*arguments, **fields | {"chat_time": None, "window_hash": "sha256"})
+        return create_layout(*arguments, **fields | {"chat_time": None, "window_hash": "sha256", "format": 1})
 
     options["tokens"] = "last"
     with pytest.MonkeyPatch.context() as patch:

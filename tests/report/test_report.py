@@ -14,8 +14,9 @@ import basinscope
 from basinscope.core.methods import get_method, list_reported_methods
 from basinscope.report.headline import build_headline
 from basinscope.report.saved_results import Omissions, list_shown_results
+from basinscope.store.backends.documents import write_document
 from basinscope.store.opening import open_store
-from basinscope.store.result_cache import read_document, write_document
+from basinscope.store.result_files import write_result_file
 from tests.support.figures import assert_figure_shows
 
 
@@ -32,7 +33,7 @@ def read_store_state(path):
     store = open_store(path)
     results = (result for result in store.results.list_current_results() if get_method(result.method).title)
     rows = {result.cache_key: json.loads(result.to_json())["rows"] for result in results}
-    directions = {name: store.results.get_direction(name)["arrays"] for name in store.results.list_direction_names()}
+    directions = {item.name: item.data for item in store.catalog.list_items("direction")}
     return rows, directions, store.prompts.to_dict("list")
 
 
@@ -205,17 +206,21 @@ def test_headline_describes_current_basins(tmp_path):
     assert build_headline(store, key, 0).title.startswith("0 basins")
 
 
+def rewrite_result(file, key=None, summary=None, **origin_fields):
+    """Write a result again with another origin, and under another `key` if one is given."""
+    origin, result = file.read_origin((), ()).model_copy(update=origin_fields), file.read_result()
+    result.summary = summary or result.summary
+    write_result_file(file.files, key or file.key, origin, result)
+
+
 @pytest.mark.slow
 def test_malformed_result_is_omitted_or_escaped(clusters, tmp_path):
     store = open_store(clusters)
     basinscope.analyze_local(store)
-    ((backend, name),) = store.results.list_files()
-    document = read_document(backend, name)
-    write_document(backend, "interpolation-a.json", {**document, "method": "interpolation"})
-    write_document(
-        backend, "sweep-a.json", {**document, "method": "sweep", "summary": {"<u>": "<u>", "notes": ["<u>"]}}
-    )
-    write_document(backend, "basins-a.json", {**document, "method": "basins", "parameters": [], "summary": 3})
+    (file,) = store.results.list_files()
+    rewrite_result(file, "interpolation-a", method="interpolation")
+    rewrite_result(file, "sweep-a", {"<u>": "<u>", "notes": ["<u>"]}, method="sweep")
+    write_document(file.files, "basins-a.json", {"method": "basins", "parameters": [], "summary": 3})
     assert "could not be read" in basinscope.write_report(store, tmp_path / "p.html").summary["left_out"][-1]
     assert "<u>" not in (tmp_path / "p.html").read_text("utf-8").partition("<script")[0]
 
@@ -241,12 +246,11 @@ def test_notebook_html_is_escaped_and_conversions_match_store(full_report, tmp_p
 def test_legacy_result_is_superseded_by_current_result(clusters):
     store = open_store(clusters)
     basinscope.analyze_local(store)
-    ((backend, name),) = store.results.list_files()
-    legacy_document = read_document(backend, name)
-    del legacy_document["release"], legacy_document["parameters"]["draws"]
-    write_document(backend, "local-old.json", legacy_document)
+    (file,) = store.results.list_files()
+    parameters = {name: value for name, value in file.read_result().parameters.items() if name != "draws"}
+    rewrite_result(file, "local-old", release="0.1.0", parameters=parameters)
     assert ["saved_by" in result.summary for result in store.results.list_current_results()] == [False]
-    (clusters / "results" / name).unlink()
+    file.delete()
     assert ["saved_by" in result.summary for result in store.results.list_current_results()] == [True]
 
 
@@ -254,8 +258,8 @@ def test_result_of_a_release_with_a_fault_in_its_method_is_left_out(clusters):
     store = open_store(clusters)
     basinscope.analyze_layers(store, layer=0, shuffles=0, draws=0)
     basinscope.analyze_local(store, draws=0)
-    for backend, name in list(store.results.list_files()):
-        write_document(backend, name, read_document(backend, name) | {"release": "0.2.1"})
+    for file in store.results.list_files():
+        rewrite_result(file, release="0.2.1")
     shown = list_shown_results(store, (), omissions := Omissions())
     assert [result.method for result in shown] == ["local"]
     assert [sentence.partition(",")[0] for sentence in omissions.format_sentences()] == [

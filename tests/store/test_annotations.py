@@ -1,5 +1,4 @@
 import errno
-import json
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,9 +8,7 @@ import pytest
 
 import basinscope
 from basinscope.core.errors import DamagedStoreError, InputError
-from basinscope.store.annotations import ANNOTATIONS_FILE
-from basinscope.store.backends.files import DirectoryBackend
-from basinscope.store.opening import open_store
+from tests.support.stores import save_labels
 
 LABELS = pd.DataFrame({"id": range(90), "label": np.tile(["x", "y"], 45)})
 
@@ -105,17 +102,16 @@ def test_concurrent_writers_keep_every_column(clusters):
 
 
 def test_analysis_replaces_its_own_column_but_not_the_users(clusters):
-    store = open_store(clusters)
-    store.annotations.save_labels("cluster", ["0", "1"], [5, 6], method="clusters")
-    store.annotations.save_labels("cluster", ["1", "2"], [7, 8], method="basins")
+    save_labels(clusters, "cluster", ["0", "1"], [5, 6])
+    save_labels(clusters, "cluster", ["1", "2"], [7, 8], method="basins")
     assert read_column(clusters, "cluster")[:4] == ["-1", "7", "8", "-1"]
 
     basinscope.annotate(clusters, pd.DataFrame({"id": [1], "cluster": "mine"}), overwrite=True)
     for name in "cluster", "GROUP":
         with pytest.raises(InputError, match="already has your column"):
-            store.annotations.save_labels(name, ["0"], [1], method="clusters")
+            save_labels(clusters, name, ["0"], [1])
     with pytest.raises(InputError, match="cannot be the name"):
-        store.annotations.save_labels("Text", ["0"], [1], method="clusters", overwrite=True)
+        save_labels(clusters, "Text", ["0"], [1], overwrite=True)
 
 
 def test_only_results_that_used_a_replaced_column_are_outdated(clusters):
@@ -129,7 +125,7 @@ def test_only_results_that_used_a_replaced_column_are_outdated(clusters):
     uses_label = rows["parameters"].astype(str).str.contains("'label")
     assert uses_label.sum() == 3 and ((rows["status"] == "outdated") == uses_label).all()
     assert sorted(basinscope.analyze_centroids(clusters, by="label").rows["size"]) == [44, 46]
-    with pytest.raises(InputError, match="before the store changed"):
+    with pytest.raises(InputError, match="is outdated"):
         basinscope.open(clusters).direction("label")
 
 
@@ -159,15 +155,8 @@ def test_columns_of_a_read_only_store_are_packed(clusters, tmp_path, suffix):
 
 
 def test_users_columns_survive_a_change_by_the_owner_of_a_read_only_directory(clusters, monkeypatch, tmp_path):
-    write = DirectoryBackend.write
-
-    def write_outside_store(self, key, content):
-        if self.root == clusters.resolve():
-            raise PermissionError(key)
-        write(self, key, content)
-
     with monkeypatch.context() as patch:
-        patch.setattr(DirectoryBackend, "write", write_outside_store)
+        patch.setattr("os.access", lambda *_: False)
         basinscope.annotate(clusters, LABELS.rename(columns={"label": "mine"}))
     with monkeypatch.context() as patch:
         patch.setenv("BASINSCOPE_CACHE", str(tmp_path / "owner"))
@@ -203,11 +192,23 @@ def test_other_prompts_with_the_same_ids_inherit_no_values(clusters):
 
 def test_corrupt_annotations_are_reported_and_not_overwritten(clusters):
     basinscope.annotate(clusters, LABELS)
-    path = clusters / "results" / ANNOTATIONS_FILE
-    path.write_text(content := path.read_text().replace('"x"', '"y"', 1))
-    assert json.loads(content)["columns"]["label"]["values"][0] == "y"
+    path = clusters / "results" / "catalog.json"
+    path.write_text(content := path.read_text().replace('"label"', '"other"', 1))
     assert "annotate" in basinscope.verify(clusters).summary["verdict"]
     for action in lambda: basinscope.open(clusters).prompts, lambda: basinscope.annotate(clusters, LABELS):
         with pytest.raises(DamagedStoreError, match="Restore that file"):
             action()
     assert path.read_text() == content
+
+
+def test_column_with_corrupt_data_is_listed_and_can_be_deleted(clusters):
+    basinscope.annotate(clusters, LABELS)
+    (path,) = clusters.glob("results/catalog.*.data")
+    basinscope.annotate(clusters, pd.DataFrame({"id": [0], "other": "z"}))
+    path.write_bytes(path.read_bytes().replace(b'"x"', b'"y"', 1))
+    assert basinscope.verify(clusters).rows["part"].tolist() == ["catalog/column:label"]
+    with pytest.raises(DamagedStoreError, match="column 'label'"):
+        basinscope.analyze_centroids(clusters, by="label")
+    assert basinscope.results(clusters).rows["status"].tolist() == ["corrupt", "current"]
+    basinscope.results(clusters, delete="label")
+    assert read_column(clusters, "other")[0] == "z" and basinscope.verify(clusters).summary["ok"]

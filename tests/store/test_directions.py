@@ -1,5 +1,7 @@
 """Saving, exporting and importing directions."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,12 +11,11 @@ from safetensors.torch import save_file
 
 import basinscope
 from basinscope import InputError
-from basinscope.core.directories import get_cache_directory, get_data_directory
+from basinscope.core.directories import get_data_directory
+from basinscope.store.backends.documents import write_document
 from basinscope.store.backends.files import DirectoryBackend
 from basinscope.store.directions import find_direction
-from basinscope.store.documents import read_document, write_document
 from basinscope.store.opening import open_store
-from basinscope.store.schema.checksums import compute_checksum
 from tests.support.tiny_models import WIDTH, save_checkpoint
 
 VECTORS = np.random.default_rng(0).standard_normal((4, WIDTH)).astype(np.float32)
@@ -110,18 +111,21 @@ def test_imported_direction_is_not_replaced_without_overwrite(opened_store, tmp_
 
 
 @pytest.mark.slow
-def test_steering_result_is_packed_with_its_layer_and_report_notes_replaced_direction(opened_store, tmp_path, llama):
+def test_steering_result_is_packed_with_its_layer_and_is_outdated_by_a_replaced_direction(
+    opened_store, tmp_path, llama
+):
     page = tmp_path / "p.html"
     basinscope.inject_sweep(opened_store, "ab", where="id=p3", layer=1, alphas=2, model=llama)
     basinscope.pack(opened_store, tmp_path / "one.zip", layer=1)
     assert "sweep" in basinscope.write_report(tmp_path / "one.zip", page).summary["sections"]
-    assert "--where id=p3" in page.read_text("utf-8") and "ab was replaced after" not in page.read_text("utf-8")
+    assert "--where id=p3" in page.read_text("utf-8")
     assert (
         "2 saved result" in basinscope.pack(opened_store, tmp_path / "part.zip", where="group=a").summary["notes"][-1]
     )
     basinscope.analyze_direction(opened_store, "group=b", "group=a", name="ab", overwrite=True)
-    basinscope.write_report(opened_store, page)
-    assert "ab was replaced after" in page.read_text("utf-8")
+    sweep = basinscope.results(opened_store).rows.query("method == 'sweep'")
+    assert sweep[["status", "reason"]].to_numpy().tolist() == [["outdated", "direction 'ab' was replaced"]]
+    assert "sweep" not in basinscope.write_report(opened_store, page).summary["sections"]
 
 
 def test_name_is_reused_only_for_same_definition_or_with_overwrite(clusters):
@@ -143,13 +147,14 @@ def test_imported_direction_is_kept_after_overwrite_and_applies_only_to_its_mode
     np.save(tmp_path / "d.npy", VECTORS[0])
     basinscope.direction_import(store, tmp_path / "d.npy", name="d")
     if not records_model:
-        document = read_document(DirectoryBackend(store), "direction-d.json")
-        del document["model"]
+        (store / "results" / "catalog.json").unlink()
+        arrays = {"blocks.1.hook_resid_post": VECTORS[0].tolist()}
+        document = {"method": "direction", "parameters": {}, "inputs": {"sites": {}}, "arrays": arrays}
         write_document(DirectoryBackend(store), "direction-d.json", document)
     basinscope.capture_prompts(prompts.head(5), llama, store, overwrite=True)
     assert np.allclose(basinscope.open(store).direction("d", 1), UNIT_VECTORS[0])
     basinscope.capture_prompts(prompts, save_checkpoint("llama", tmp_path / "other", seed=1), store, overwrite=True)
-    with pytest.raises(InputError, match="before `overwrite`"):
+    with pytest.raises(InputError, match="another model"):
         basinscope.open(store).direction("d", 1)
     basinscope.direction_export(store, "d", tmp_path / "kept.npy", layer=1)
     assert np.allclose(np.load(tmp_path / "kept.npy"), UNIT_VECTORS[0])
@@ -168,35 +173,23 @@ def read_axis(store):
 @pytest.mark.parametrize("suffix", [".zip", ".h5"])
 def test_direction_saved_for_archive_applies_only_to_that_archive(clusters, tmp_path, suffix):
     first, second, file = tmp_path / f"first{suffix}", tmp_path / f"second{suffix}", tmp_path / "d.npy"
-    import_axis(clusters, 1, file)
-    for archive in first, second:
+    for axis, archive in (0, first), (1, second):
+        import_axis(clusters, axis, file)
         basinscope.pack(clusters, archive)
     (note,) = import_axis(first, 2, file).summary["notes"]
-    assert str(next(get_data_directory().glob("stores/*/results/direction-d.json"))) in note
-    assert [read_axis(store) for store in (clusters, first, second)] == [1, 2, 1]
+    assert str(next(get_data_directory().glob("catalogs/*/results")).parent) in note
+    copy = shutil.copy(first, tmp_path / f"copy{suffix}")
+    assert [read_axis(store) for store in (clusters, first, copy, second)] == [1, 2, 2, 1]
 
     import_axis(clusters, 3, file)
     moved = first.rename(tmp_path / f"moved{suffix}")
-    assert read_axis(second) == 1
     basinscope.pack(moved, second, overwrite=True)
-    assert [read_axis(store) for store in (clusters, moved, second)] == [3, 2, 2]
     basinscope.pack(clusters, first)
-    assert read_axis(first) == 3
+    assert [read_axis(store) for store in (first, moved, second)] == [3, 2, 2]
     for axis in 4, 5:
         import_axis(first, axis, file)
         first.touch()  # an HDF5 file is now unpacked again
-        assert read_axis(first) == axis
-
-
-def test_direction_cached_by_release_0_2_1_is_read_but_does_not_shadow_directory(clusters, tmp_path):
-    basinscope.pack(clusters, archive := tmp_path / "s.zip")
-    import_axis(clusters, 1, tmp_path / "d.npy")
-    cache = get_cache_directory() / "results" / compute_checksum(open_store(archive).manifest.model_dump())
-    write_document(
-        DirectoryBackend(cache), "direction-d.json", read_document(DirectoryBackend(clusters), "direction-d.json")
-    )
-    import_axis(clusters, 2, tmp_path / "d.npy")
-    assert (read_axis(archive), read_axis(clusters)) == (1, 2)
+        assert (read_axis(first), read_axis(moved)) == (axis, 2)
 
 
 def test_layer_option_overrides_tensor_names_and_must_match_the_metadata(opened_store, tmp_path):

@@ -1,7 +1,5 @@
 """Corruption is reported, never returned as data, and repaired."""
 
-import json
-
 import numpy as np
 import pytest
 
@@ -116,10 +114,8 @@ def test_truncated_archive_is_an_error(store, cli, suffix):
 
 def test_modified_cached_result_is_reported_and_recomputed(clusters):
     expected = basinscope.analyze_basins(clusters).rows
-    (result_file,) = clusters.glob("results/basins-*")
-    document = json.loads(result_file.read_text())
-    document["rows"]["basin"][0] = 99
-    result_file.write_text(json.dumps(document))
+    (result_file,), (data_file,) = (clusters.glob(f"results/basins-*.{suffix}") for suffix in ("result", "data"))
+    data_file.write_bytes(data_file.read_bytes().replace(b"prompt", b"PROMPT", 1))
     assert basinscope.verify(clusters).rows["part"].tolist() == [f"results/{result_file.name}"]
     assert basinscope.analyze_basins(clusters).rows.equals(expected)
     assert basinscope.verify(clusters).summary["ok"]

@@ -10,7 +10,7 @@ import basinscope
 from basinscope.core.errors import InputError
 from basinscope.store.opening import open_store
 from basinscope.store.writing.writer import StoreWriter
-from tests.support.stores import assert_same_data
+from tests.support.stores import assert_same_data, save_labels
 
 
 @pytest.mark.slow
@@ -37,7 +37,7 @@ def test_shared_ids_are_prefixed_and_user_columns_are_kept(clusters, tmp_path):
     vectors, other, out = np.arange(32.0).reshape(2, 16), tmp_path / "other.zarr", tmp_path / "out.zarr"
     basinscope.import_vectors(vectors, other, layer=1)
     basinscope.annotate(other, pd.DataFrame({"id": [1], "label": "x"}))
-    open_store(other).annotations.save_labels("cluster", [0], [3], method="clusters")
+    save_labels(other, "cluster", [0], [3])
     notes = " ".join(basinscope.merge([clusters, other], out).summary["notes"])
     assert "'cluster'" in notes and "1 array(s)" in notes and "share ids" in notes
 

@@ -35,7 +35,7 @@ def test_invalid_name_deletes_nothing(cli, analyzed, name, message):
 
 
 def test_corrupt_result_is_listed_and_deleted_but_a_users_file_is_not(analyzed):
-    next(analyzed.glob("results/scores-*.json")).write_text("{")
+    next(analyzed.glob("results/scores-*.result")).write_text("{")
     (user_file := analyzed / "results" / "scores-mine.json").write_text("{}")
     assert basinscope.results(analyzed).rows["status"].tolist().count("corrupt") == 1
     basinscope.results(analyzed, delete="scores")

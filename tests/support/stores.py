@@ -21,3 +21,10 @@ def assert_same_data(actual, expected):
     assert not expected.manifest.generated or actual.read_continuations() == expected.read_continuations()
     for key in expected.manifest.activation_keys:
         assert compute_relative_error(actual.read_rows(key, None), expected.read_rows(key, None)) < 1e-5
+
+
+def save_labels(path, name, ids, labels, method="clusters", **options):
+    """Save a column as an analysis of the store's first array does."""
+    store = open_store(path)
+    origin = store.catalog.create_origin(method, {}, store.manifest.activation_keys[:1])
+    store.catalog.save_column(name, ids, labels, origin, **options)

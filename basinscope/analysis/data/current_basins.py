@@ -11,7 +11,7 @@ import pandas as pd
 
 from basinscope.analysis.algorithms.clustering import ClusteringConfig
 from basinscope.analysis.algorithms.dbscan import NOISE
-from basinscope.analysis.data.basin_fit import DEFAULT_SUBSAMPLE_COUNT, assign_basins, evaluate_basins
+from basinscope.analysis.data.basin_fit import BASINS, DEFAULT_SUBSAMPLE_COUNT, assign_basins, evaluate_basins
 from basinscope.analysis.data.dataset import Dataset
 from basinscope.analysis.data.pipeline import analyze_each_layer
 from basinscope.analysis.data.selection import Selection
@@ -145,12 +145,9 @@ def set_current_basins(dataset: Dataset, clustering: ClusteringConfig, selection
     if dataset.store is None or _is_ignored.get():
         return
     settings = {**asdict(clustering), "sample": [selection.max_points, selection.seed]}
-    try:
-        is_unchanged = dataset.store.results.read_settings(_get_settings_name(dataset)) == settings
-    except DamagedStoreError:  # the new record replaces the corrupt one
-        is_unchanged = False
-    if not is_unchanged:
-        dataset.store.results.save_settings(_get_settings_name(dataset), settings, dataset.activation_key)
+    catalog, parameters = dataset.store.catalog, dataset.create_context().merge_parameters(asdict(clustering))
+    origin = catalog.create_origin(BASINS.name, parameters, [dataset.activation_key], unused_parameters=["where"])
+    catalog.save_basins(_get_settings_name(dataset), settings, origin)
 
 
 def read_current_options(dataset: Dataset) -> BasinOptions:
@@ -158,7 +155,8 @@ def read_current_options(dataset: Dataset) -> BasinOptions:
     if dataset.store is None or _is_ignored.get():
         return CURRENT
     try:
-        return BasinOptions(**(dataset.store.results.read_settings(_get_settings_name(dataset)) or {}))
+        item = dataset.store.catalog.find_item("basins", _get_settings_name(dataset))
+        return BasinOptions(**item.settings) if item else CURRENT
     except (DamagedStoreError, InputError, KeyError, TypeError) as error:
         raise DamagedStoreError(
             f"The record of the current basins at layer {dataset.layer} is corrupt. Run analyze basins again."

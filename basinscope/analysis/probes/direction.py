@@ -50,10 +50,17 @@ def save_probe_direction(store: StoreReader, result: Result, name: str, toward: 
         "toward": [f"{by}=={classes[positive]}", *train],
         "away": [f"{by}=={classes[1 - positive]}", *train],
         "is_probe": True,
-        **{key: parameters[key] for key in ("where", "group_by", "seed", "keep_outliers")},
+        **{key: parameters[key] for key in ("where", "group_by", "seed", "keep_outliers", "tokens")},
         **keys[0].site_parameters,
     }
-    result.summary["notes"] += store.results.save_direction(
-        name, vectors, definition, keys, site=keys[0].site, overwrite=overwrite
+    origin = store.catalog.create_origin(
+        result.method,
+        parameters | {"toward": classes[positive]},
+        keys,
+        result=result.cache_key,
+        unused_parameters=["test_by", "toward"],
+    )
+    result.summary["notes"] += store.catalog.save_direction(
+        name, vectors, origin, site=keys[0].site, settings={"groups": definition}, overwrite=overwrite
     )
     result.summary = {"name": name, "toward": classes[positive], "saved_layers": len(keys), **result.summary}

@@ -27,10 +27,11 @@ from basinscope.core.progress import track_progress
 from basinscope.core.result import Result
 from basinscope.prompts.columns import read_labels
 from basinscope.prompts.selection import RowCondition, find_column, parse_conditions, select_rows
+from basinscope.store.catalog.items import check_direction_name
 from basinscope.store.codes import SaeChoice
 from basinscope.store.opening import StoreLike, open_store
 from basinscope.store.reader import StoreReader
-from basinscope.store.result_cache import ResultContext, get_direction_file_name, get_or_compute_result
+from basinscope.store.result_cache import ResultContext, get_or_compute_result
 from basinscope.store.schema.checksums import compute_checksum
 
 PROBE = Method(
@@ -145,7 +146,7 @@ def analyze_probe(
         find_column(opened.prompts.columns, by), parse_conditions(train), train_by, test_by, group_by, seed
     )
     if name is not None:
-        get_direction_file_name(name)
+        check_direction_name(name)
         if train_by or selection.uses_codes:
             raise InputError("--name saves one probe of the raw vectors. Omit --train-by, --space codes and --sae.")
     elif toward is not None:

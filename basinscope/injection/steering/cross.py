@@ -95,7 +95,7 @@ def inject_cross(
     inputs = SteeringPrompts(session, prompts, prompt_file, text_column, where, raw)
     experiment = SteeringExperiment(inputs, MetricSpec(metric, target, against), read_at, relative)
     alpha, trials, store = parse_number("--alpha", alpha), experiment.trials, session.store
-    sources = [directions] if isinstance(directions, str) else directions or store.results.list_direction_names()
+    sources = [directions] if isinstance(directions, str) else directions or store.catalog.list_direction_names()
     resolved = list(map(experiment.resolve_steered_direction, sources))
     if (count := len(resolved)) < 2:
         raise InputError(

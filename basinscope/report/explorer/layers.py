@@ -82,7 +82,7 @@ class LayerEncoder:
 
     def _encode_scores(self, dataset: Dataset) -> list[dict[str, Any]]:
         scores, site = [], dataset.activation_key.site
-        for name in self.store.results.list_direction_names()[:MAX_DIRECTIONS]:
+        for name in self.store.catalog.list_direction_names()[:MAX_DIRECTIONS]:
             with suppress(InputError):  # the direction is outdated, or has no vector at this layer and site
                 unit_vector = find_direction(self.store, name, site).get_unit_vector(dataset.layer)
                 values = dataset.full_dataset.map_points(unit_vector.__rmatmul__)
@@ -107,7 +107,7 @@ class LayerEncoder:
     def _find_basin_lens(self, dataset: Dataset, basins: Groups) -> dict[str, Any] | None:
         """Return the lens of a column whose values are these basins' labels."""
         prompts = dataset.full_dataset.prompts
-        for column in self.store.annotations.list_names():
+        for column in self.store.catalog.list_column_names():
             if (lens := find_group_lens(self._own_results, column)) and (
                 prompts[column] == basins.labels.astype(str)
             ).all():

@@ -33,6 +33,8 @@ def create_size_error(key: str, limit: int) -> DamagedStoreError:
 
 
 class FileBackend:
+    is_remote_directory = False
+
     def read(self, key: str, limit: int) -> bytes | None:
         """The file's bytes, or None if it is absent."""
         raise NotImplementedError

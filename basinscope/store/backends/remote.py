@@ -8,6 +8,8 @@ _MANIFEST_FILE = "zarr.json"
 
 
 class RemoteBackend(FileBackend):
+    is_remote_directory = True
+
     def __init__(self, client: RemoteClient) -> None:
         self._client = client
 

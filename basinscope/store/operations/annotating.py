@@ -36,7 +36,7 @@ def annotate(store: StoreLike, file: PromptSource, *, overwrite: bool = False) -
     """
     opened = open_store(store)
     prompts = read_prompts(file, needs_text=False)
-    stored = opened.read_planned_prompts().set_index("id")
+    stored = opened.captured_prompts.set_index("id")
     table = prompts.table.set_index(_restore_integer_ids(prompts.table["id"], stored.index)).drop(columns="id")
     texts = table.pop("text")
     # read_prompts copies a table's only column to `text`.
@@ -45,7 +45,7 @@ def annotate(store: StoreLike, file: PromptSource, *, overwrite: bool = False) -
     if table.columns.empty:
         raise InputError("The table has no column to add besides id and text. Add a column of labels.")
     _check_texts(texts, stored)
-    rows, notes = opened.annotations.update(table, overwrite=overwrite)
+    rows, notes = opened.catalog.update_columns(table, overwrite=overwrite)
     if omitted_count := len(stored) - len(table):
         notes.append(f"{omitted_count:,} prompt(s) are not in the table. They keep their values, or have none.")
     return Result("annotate", rows, {"store": opened.name, "prompts": len(table), "notes": [*prompts.notes, *notes]})

@@ -11,13 +11,13 @@ from basinscope.core.hub import format_model_name
 from basinscope.core.layers import EMBED, Layer, LayerChoice, format_layers, parse_layers
 from basinscope.core.outputs import check_output_paths
 from basinscope.core.result import Result
+from basinscope.store.catalog.items import IMPORT_METHOD
 from basinscope.store.direction_files import EXPORT_SUFFIXES, write_direction_file
 from basinscope.store.directions import (
     Direction,
     find_direction,
     load_direction_file,
-    parse_direction_site,
-    parse_direction_vectors,
+    read_direction,
 )
 from basinscope.store.opening import StoreLike, open_store
 from basinscope.store.writing.copying import strip_local_paths
@@ -56,22 +56,25 @@ def direction_export(
     >>> basinscope.direction_export("run.zarr", "story", "story.safetensors")
     """
     reader, path = open_store(store), Path(out).expanduser()
-    is_saved = name in reader.results.list_direction_names()
+    is_saved = name in reader.catalog.list_direction_names()
     check_output_paths({"OUT": out}, [reader] if is_saved else [reader, name])
     if path.suffix.lower() not in EXPORT_SUFFIXES:
         raise InputError(f"Cannot export to {out}. Its name must end in .npy, .safetensors or .gguf.")
     if path.is_dir() or (path.exists() and not overwrite):
         raise InputError(f"{out} exists. Choose another name{'' if path.is_dir() else ', or pass --overwrite'}.")
-    document = reader.results.read_direction(name) if is_saved else None
-    if document and "model" in document and not reader.results.is_current(document):  # imported for an earlier model
-        direction = Direction(name, parse_direction_vectors(document), site=parse_direction_site(document))
-        model = {"model": "unnamed", **document["model"]}
+    model, notes = strip_local_paths(reader.provenance), []
+    if is_saved:
+        item = reader.catalog.get_direction(name, allow_outdated=True)
+        direction = read_direction(reader, item)
+        if reason := reader.catalog.explain_outdated(item):
+            notes.append(f"Direction {name!r} is outdated: {reason}. The file has it as it was saved.")
+            if not item.origin.model or not reader.catalog.matches_model(item.origin):
+                model = {"model": "unnamed", **item.origin.model}
     else:
-        direction, model = find_direction(reader, name, None), strip_local_paths(reader.provenance)
+        direction = find_direction(reader, name, None)
     # Only a named tensor can identify the layer `embed`.
     is_safetensors = path.suffix.lower() == ".safetensors"
     layers = parse_layers(layer, direction.layers, f"direction {name!r}", all_includes_embed=is_safetensors)
-    notes = []
     if path.suffix.lower() == ".gguf":
         if 0 in layers and layer == "all" and len(layers) > 1:
             layers.remove(0)
@@ -136,7 +139,6 @@ def direction_import(
     reader = open_store(store)
     direction = load_direction_file(reader, file, layer, allow_other_model=allow_other_model)
     vectors = {layer: vector for layer, vector in direction.vectors.items() if vector.any()}
-    notes = reader.results.save_direction(
-        name, vectors, {"file": direction.name}, sources=[], site=direction.site, overwrite=overwrite
-    )
+    origin = reader.catalog.create_origin(IMPORT_METHOD, {"file": direction.name}, [])
+    notes = reader.catalog.save_direction(name, vectors, origin, site=direction.site, overwrite=overwrite)
     return Result("import", pd.DataFrame(), {"name": name, "layers": format_layers(vectors), "notes": notes})

@@ -105,6 +105,7 @@ def import_vectors(
             plan.run(
                 ([request], partial(read_window, request.rows, request.array_keys)) for request in plan.list_requests()
             )
+        notes = [*notes, *output_store.describe_outdated()]
     summary = {"store": str(out), "prompts": row_count, "width": width, "layers": format_layers(layers)}
     return Result("import", pd.DataFrame(), {**summary, "notes": notes})
 

@@ -60,9 +60,9 @@ def info(store: StoreLike) -> Result:
         **({"heads": manifest.heads.count} if manifest.heads else {}),
         "token_choices": manifest.token_choices,
         "generated": manifest.generated and str(manifest.generated),
-        "columns": list(dict.fromkeys([*manifest.columns, *reader.annotations.list_names()])),
+        "columns": list(dict.fromkeys([*manifest.columns, *reader.catalog.list_column_names()])),
         "windows": manifest.window_count,
-        "directions": reader.results.list_direction_names(),
+        "directions": reader.catalog.list_direction_names(),
         "codes": [{**codes.describe(), "current": are_codes_current(reader, codes)} for codes in manifest.codes],
     }
     details = {**manifest.provenance, "options": manifest.options, **examples}

@@ -91,6 +91,7 @@ def merge(
             f"{duplicate_count:,} prompt(s) are duplicates of prompts in an earlier store. They are kept, so analyses "
             "count them twice. To drop them, merge copies made with pack --where."
         )
+        notes += output_store.describe_outdated()
     summary = {"store": str(out), "prompts": manifest.prompts, "layers": format_layers(manifest.layers), "notes": notes}
     rows = {"store": names, "prompts": np.diff(offsets), "first_row": offsets[:-1], "duplicates": duplicate_counts}
     return Result("merge", pd.DataFrame(rows), summary)
@@ -209,7 +210,7 @@ def _describe_omissions(
         omissions.append("decoding that another store lacks")
     if manifest.codes:
         omissions.append("SAE codes (run sae encode again)")
-    if names := source.results.list_direction_names():
+    if names := source.catalog.list_direction_names():
         omissions.append(f"directions {format_choices(names, 5)} (direction export and import copy them)")
     if names := _list_analysis_columns(source):
         omissions.append(f"analysis columns {format_choices(names, 5)}, whose labels hold only within that store")
@@ -217,7 +218,7 @@ def _describe_omissions(
 
 
 def _list_analysis_columns(source: StoreReader) -> list[str]:
-    return [name for name in source.prompts if source.annotations.is_analysis_column(name)]
+    return [name for name in source.prompts if source.catalog.is_analysis_column(name)]
 
 
 def _describe_source(name: str, source: StoreReader) -> dict[str, Any]:

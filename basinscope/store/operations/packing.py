@@ -26,8 +26,6 @@ from basinscope.store.backends.zarr_container import ZarrContainer
 from basinscope.store.codes import are_codes_current, describe_unusable_codes
 from basinscope.store.locations import ARCHIVE_SUFFIXES, HDF5_SUFFIXES
 from basinscope.store.opening import StoreLike, open_store
-from basinscope.store.result_cache import get_direction_file_name
-from basinscope.store.user_data import USER_DATA_PREFIXES
 from basinscope.store.writing.copying import copy_store
 
 
@@ -103,14 +101,14 @@ def pack(
                 raise_if_interrupted()
                 progress_callback(row_count)
 
-            copy, results = copy_store(reader, container, rows, keys, finish_window)
+            copy = copy_store(reader, container, rows, keys, finish_window)
         size = file.seek(0, os.SEEK_END)
-    omitted_directions = [
-        name for name in reader.results.list_direction_names() if get_direction_file_name(name) not in results
+    notes = [
+        f"Left out {item.kind} {item.name!r}, which was computed from other vectors or labels."
+        for item in reader.catalog.list_items("direction")
+        if item.key not in copy.item_keys
     ]
-    result_files = {name for _, name in reader.results.list_files() if not name.startswith(USER_DATA_PREFIXES)}
-    notes = [f"Left out direction {name!r}, which was computed from other vectors." for name in omitted_directions]
-    if omitted_count := len(result_files - set(results)):
+    if omitted_count := len(reader.results.list_files()) - len(copy.result_keys):
         notes.append(f"Left out {omitted_count:,} saved result(s) of other layers or prompts.")
     if public and not visibility["public"]:
         notes.append("The repository exists and stays private. Change its visibility in its settings on the Hub.")
@@ -122,7 +120,7 @@ def pack(
         "token_choices": copy.manifest.token_choices,
         "sites": copy.manifest.sites,
         "codes": [codes.sae for codes in copy.manifest.codes],
-        "results": sum(not name.startswith("settings-") for name in results),
+        "results": len(copy.result_keys) + sum(namespace == "direction" for namespace, _ in copy.item_keys),
         "bytes": size,
         "notes": notes,
     }

@@ -1,8 +1,8 @@
-"""`results`: list and delete a store's cached results, directions and added columns."""
+"""`results`: list and delete a store's saved items and cached results."""
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
@@ -10,46 +10,50 @@ import pandas as pd
 from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import DamagedStoreError, InputError, format_choices
 from basinscope.core.result import Result
-from basinscope.store.annotations import ANNOTATIONS_FILE
-from basinscope.store.backends.files import DirectoryBackend
-from basinscope.store.documents import read_document
+from basinscope.store.catalog.items import ItemKey, Origin
 from basinscope.store.opening import StoreLike, open_store
 from basinscope.store.reader import StoreReader
-from basinscope.store.result_cache import get_direction_file_name
-from basinscope.store.user_data import USER_DATA_PREFIXES, UserData
+from basinscope.store.result_files import ResultFile
 
-_COLUMNS = ["name", "kind", "method", "status", "parameters"]
+_COLUMNS = ["name", "kind", "method", "status", "reason", "origin", "parameters"]
 _HASH_LENGTH = 32
 _SHORT_HASH_LENGTH = 8
 
 
 @dataclass
 class _Entry:
+    key: ItemKey | str
+    """Of an item, or of a cached result."""
+    is_deletable: bool
     name: str
     kind: str
-    """`result`, `direction` or `column`."""
     method: str
-    status: str
-    """`current`, `outdated` or `corrupt`."""
+    status: str = "corrupt"
+    reason: str = ""
+    origin: str = ""
     parameters: dict[str, Any] = field(default_factory=dict)
-    file_name: str = ANNOTATIONS_FILE
+
+    def describe_origin(self, origin: Origin, reason: str | None) -> None:
+        self.status, self.reason, self.origin = "outdated" if reason else "current", reason or "", origin.describe()
+        self.parameters = {key: value for key, value in origin.parameters.items() if value not in (None, [])}
 
 
 @document_parameters
 def results(store: StoreLike, *, delete: str | Sequence[str] | None = None) -> Result:
-    """List a store's cached results, directions and added columns, or delete some.
+    """List a store's added columns, directions, probes, current basins and cached results, or delete some.
 
     Parameters
     ----------
     delete
         One name or a list: a `name` from the listing, or a `method` to delete all of its cached results.
-        Write `"direction:NAME"`, `"column:NAME"` or `"result:NAME"` if a name is ambiguous.
+        Write `"KIND:NAME"`, such as `"direction:doubt"`, if a name is ambiguous. Either all are deleted, or none.
 
     Returns
     -------
     Result
-        One row for each entry that remains, with the columns `name`, `kind` (`result`, `direction` or `column`),
-        `method`, `status` (`current`, `outdated` or `corrupt`) and `parameters`.
+        One row for each entry that remains, with the columns `name`, `kind` (`column`, `direction`, `probe`, `basins`
+        or `result`), `method`, `status` (`current`, `outdated` or `corrupt`), `reason` (why it is outdated), `origin`
+        (the vectors that it came from) and `parameters`.
 
     Examples
     --------
@@ -61,37 +65,38 @@ def results(store: StoreLike, *, delete: str | Sequence[str] | None = None) -> R
         names = [delete] if isinstance(delete, str) else delete
         matches = [entry for name in names for entry in _find_entries(entries, name)]
         deleted = [entry for entry in entries if entry in matches]
-        for entry in deleted:
-            _delete_entry(opened, entry)
+        _delete_entries(opened, deleted)
         entries, summary["deleted"] = _list_entries(opened), [entry.name for entry in deleted]
-    return Result("results", pd.DataFrame(list(map(asdict, entries)), columns=_COLUMNS), summary)
+    return Result("results", pd.DataFrame(list(map(vars, entries)), columns=_COLUMNS), summary)
 
 
 def _list_entries(store: StoreReader) -> list[_Entry]:
-    annotations, cache = store.annotations, store.results
-    entries = [
-        _Entry(name, "column", column.method, "current" if annotations.count_matched(name) else "outdated")
-        for name, column in annotations.load().items()
-    ]
-    for name in cache.list_direction_names():
-        entries.append(entry := _Entry(name, "direction", "direction", "corrupt", {}, get_direction_file_name(name)))
-        with suppress(AttributeError, DamagedStoreError, KeyError, TypeError):
-            _describe_document(store, entry, cache.read_direction(name))
-    backends = {file_name: backend for backend, file_name in cache.list_files()}
-    for file_name, backend in sorted(backends.items()):
-        if not file_name.startswith(USER_DATA_PREFIXES):
-            method, _, key = file_name.removesuffix(".json").rpartition("-")
-            name = f"{method}-{key[:_SHORT_HASH_LENGTH] if len(key) == _HASH_LENGTH else key}"
-            entries.append(entry := _Entry(name, "result", method, "corrupt", {}, file_name))
-            with suppress(AttributeError, DamagedStoreError, KeyError, TypeError):
-                _describe_document(store, entry, read_document(backend, file_name))
-    return entries
+    items = [_describe_item(store, key) for key in store.catalog.list_keys()]
+    return items + [_describe_result(store, file) for file in store.results.list_files()]
 
 
-def _describe_document(store: StoreReader, entry: _Entry, document: Any) -> None:
-    entry.method = str(document["method"])
-    entry.parameters = {key: value for key, value in document["parameters"].items() if value not in (None, [])}
-    entry.status = "current" if store.results.is_current(document) else "outdated"
+def _describe_item(store: StoreReader, key: ItemKey) -> _Entry:
+    catalog, (namespace, name) = store.catalog, key
+    name = f"current-basins-{name[:_SHORT_HASH_LENGTH]}" if namespace == "basins" else name
+    entry = _Entry(key, catalog.is_deletable(key), name, namespace, namespace)
+    with suppress(DamagedStoreError):
+        item = catalog.verify_item(key)
+        entry.describe_origin(item.origin, catalog.explain_outdated(item))
+        entry.kind, entry.method = item.kind, item.origin.method if item.kind == "column" else item.kind
+        entry.origin += ", corrected with annotate" if item.is_edited else ""
+    return entry
+
+
+def _describe_result(store: StoreReader, file: ResultFile) -> _Entry:
+    method, _, digest = file.key.rpartition("-")
+    name = f"{method}-{digest[:_SHORT_HASH_LENGTH] if len(digest) == _HASH_LENGTH else digest}"
+    entry = _Entry(file.key, store.results.is_deletable(file), name, "result", method)
+    with suppress(DamagedStoreError):
+        file.read_parts()
+        origin = store.results.read_origin(file)
+        entry.describe_origin(origin, store.catalog.explain_outdated(origin))
+        entry.method = origin.method
+    return entry
 
 
 def _find_entries(entries: Sequence[_Entry], name: str) -> list[_Entry]:
@@ -108,17 +113,11 @@ def _find_entries(entries: Sequence[_Entry], name: str) -> list[_Entry]:
     return matches
 
 
-def _delete_entry(store: StoreReader, entry: _Entry) -> None:
-    if entry.kind == "column":
-        store.annotations.delete(entry.name)
-        return
-    user_data = UserData(store)
-    is_deleted = user_data.delete_external(entry.file_name)
-    for backend, file_name in list(store.results.list_files()):
-        # An HDF5 store's unpacked copy holds the user's cached results, but only copies of its directions.
-        is_copy = entry.kind == "direction" and backend is store.container.files and not user_data.is_directory_store
-        if file_name == entry.file_name and isinstance(backend, DirectoryBackend) and not is_copy:
-            backend.get_path(f"results/{file_name}").unlink()
-            is_deleted = True
-    if not is_deleted:
-        raise InputError(f"{store.name} is read-only, so its {entry.kind} {entry.name!r} cannot be deleted.")
+def _delete_entries(store: StoreReader, entries: Sequence[_Entry]) -> None:
+    for entry in entries:
+        if not entry.is_deletable:
+            raise InputError(
+                f"{store.name} is read-only, so its {entry.kind} {entry.name!r} cannot be deleted. Nothing was deleted."
+            )
+    store.results.delete_results([entry.key for entry in entries if isinstance(entry.key, str)])
+    store.catalog.delete_items([entry.key for entry in entries if isinstance(entry.key, tuple)])

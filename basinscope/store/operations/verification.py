@@ -10,19 +10,23 @@ import pandas as pd
 from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import DamagedStoreError
 from basinscope.core.result import Result
-from basinscope.store.annotations import ANNOTATIONS_FILE
 from basinscope.store.array_reader import create_corruption_error, map_parallel
 from basinscope.store.backends.container import MissingDataError
-from basinscope.store.codes import read_block
-from basinscope.store.documents import read_document
+from basinscope.store.codes import are_codes_current, describe_unusable_codes, read_block
 from basinscope.store.opening import StoreLike, open_store
 from basinscope.store.reader import StoreReader
+from basinscope.store.result_files import list_result_files
 from basinscope.store.schema.checksums import compute_checksum
 from basinscope.store.schema.manifest import CodeSet, CommitRecord
 from basinscope.store.schema.nodes import GroupSpec
 
 _MAX_CONSECUTIVE_MISSING_COMMITS = 1_000
-_REPAIR_COMMANDS = {"codes/": "sae encode", "results/": "its analysis", "annotations": "annotate"}
+_REPAIR_COMMANDS = {
+    "codes/": "sae encode",
+    "results/": "its analysis",
+    "annotations": "annotate",
+    "catalog/": "the command that saved it",
+}
 
 
 @dataclass
@@ -101,6 +105,15 @@ def _check_codes(store: StoreReader, codes: CodeSet, report: IntegrityReport) ->
             read_block(store.container, codes, index)
 
 
+def describe_outdated(store: StoreReader) -> list[str]:
+    """A note for each set of codes and each saved item that no longer matches the store."""
+    unusable_codes = (codes for codes in store.manifest.codes if not are_codes_current(store, codes))
+    return [
+        *(f"{describe_unusable_codes(codes)}." for codes in unusable_codes),
+        *store.catalog.describe_outdated_items(),
+    ]
+
+
 @document_parameters
 def verify(store: StoreLike) -> Result:
     """Check every array and document of a store against its checksum.
@@ -119,12 +132,13 @@ def verify(store: StoreLike) -> Result:
     report = check_integrity(reader)
     for codes in reader.manifest.codes:
         _check_codes(reader, codes, report)
-    for files, name in reader.results.list_files():
-        if files is reader.container.files and name != ANNOTATIONS_FILE:
-            with report.record_errors(f"results/{name}"):
-                read_document(files, name)
+    for file in list_result_files(reader.container.files):
+        with report.record_errors(f"results/{file.name}"):
+            file.read_parts()
     with report.record_errors("annotations"):
-        reader.annotations.load()
+        for key in reader.catalog.list_keys():
+            with report.record_errors(f"catalog/{':'.join(key)}"):
+                reader.catalog.verify_item(key)
     manifest = reader.manifest
     committed_count = min(map(reader.get_committed_prompts, manifest.array_keys))
     unfinished_saes = [codes.sae for codes in manifest.codes if codes.source is None]
@@ -149,7 +163,7 @@ def verify(store: StoreLike) -> Result:
         "committed_prompts": committed_count,
         "windows": manifest.window_count,
         "arrays": len(manifest.array_keys) + len(manifest.get_table_specs()),
-        "notes": [] if problem else reader.find_outdated_results(),
+        "notes": [] if problem else describe_outdated(reader),
     }
     rows = pd.DataFrame(report.faults, columns=["part", "window", "problem"]).astype({"window": "Int64"})
     return Result("verify", rows, summary)

@@ -17,7 +17,7 @@ from basinscope.store.schema.checksums import HashAlgorithm, add_checksum, verif
 from basinscope.store.schema.nodes import ArraySpec, Compressor, GroupSpec, NodeSpec
 from basinscope.store.schema.token_choices import TOKEN_CHOICE, get_choice_group_name, has_stored_positions
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST_KEY = "basinscope"
 TOKEN_OFFSETS = "vectors/all/offsets"
 TOKEN_CHUNK_ROWS = 256
@@ -25,16 +25,6 @@ TOKEN_CHUNK_ROWS = 256
 _TEXT_CHUNK_ROWS = 1_024
 _NUMBER_CHUNK_ROWS = 65_536
 _TRAJECTORY_CHUNK_VALUES = 1 << 21
-# The format version that introduced each optional manifest key. A key at its default is not serialized.
-_KEY_VERSIONS = {
-    "generated": 2,
-    "compressor": 3,
-    "window_hash": 3,
-    "mean_excludes": 3,
-    "chat_time": 3,
-    "components": 3,
-    "heads": 3,
-}
 
 
 def get_positions_path(choice: str) -> str:
@@ -193,8 +183,9 @@ class CodeSet(BaseModel):
 
 
 class Manifest(BaseModel):
-    format: int = 1
-    """The lowest version that can represent this store, so that older releases can read it if possible."""
+    """An optional key is not serialized at its default, so that an earlier version's manifest keeps its checksum."""
+
+    format: int = FORMAT_VERSION
     prompts: int = Field(ge=1, le=limits.MAX_PROMPTS)
     width: int = Field(ge=1, le=limits.MAX_WIDTH)
     window_rows: int = Field(ge=1, le=limits.MAX_WINDOW_ROWS)
@@ -263,9 +254,6 @@ class Manifest(BaseModel):
         raise DamagedStoreError(f"The manifest of {name} is corrupt ({cause}). Get a fresh copy of the store.")
 
     def to_document(self) -> dict[str, Any]:
-        self.format = max(_KEY_VERSIONS.get(key, 1) for key in self.model_dump())
-        if any(choice == "generated" or has_stored_positions(choice) for choice in self.token_choices):
-            self.format = 3
         return add_checksum(self.model_dump())
 
     @property

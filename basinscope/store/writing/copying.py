@@ -2,20 +2,30 @@
 
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
-from typing import Any
+from pathlib import PurePath
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from basinscope.core import limits
 from basinscope.core.hub import is_pinned_name
+from basinscope.core.store_paths import is_store_file
 from basinscope.store.backends.container import Container
+from basinscope.store.backends.files import FileBackend
+from basinscope.store.catalog.copying import copy_items
+from basinscope.store.catalog.items import ItemKey
 from basinscope.store.codes import are_codes_current, read_codes, write_block
-from basinscope.store.documents import write_document
 from basinscope.store.reader import StoreReader
 from basinscope.store.schema.layout import StoreLayout
-from basinscope.store.schema.manifest import ActivationKey
+from basinscope.store.schema.manifest import ActivationKey, Manifest
 from basinscope.store.writing.writer import StoreWriter, WindowArrays
+
+
+class StoreCopy(NamedTuple):
+    manifest: Manifest
+    item_keys: list[ItemKey]
+    result_keys: list[str]
 
 
 def copy_store(
@@ -26,10 +36,10 @@ def copy_store(
     progress_callback: Callable[[int], None] = lambda count: None,
     *,
     stored_only: bool = False,
-) -> tuple[StoreReader, list[str]]:
-    """Return the copy, and the file names of the results that are valid for it and were copied.
+) -> StoreCopy:
+    """The copy gets the saved items and the results that are valid for it.
 
-    `stored_only` omits the results and directions that the user saved outside a read-only store.
+    With `stored_only`, it gets the files of the store's own as they are, and none that the user saved outside it.
     """
     source = store.manifest
     with store.explain_corruption():
@@ -71,18 +81,23 @@ def copy_store(
             write_block(target, copied_codes, len(rows), checksum, *read_codes(store, codes, rows))
             target.create_node(copied_codes.group)
             manifest.codes.append(copied_codes)
+    result_keys = []
+    if stored_only:
+        manifest.format = source.format
+        _copy_saved_files(store.container.files, target.files)
+    else:
+        # An archive cannot be read while it is written.
+        copy.captured_prompts = prompts.iloc[rows].reset_index(drop=True)
+        catalog = copy_items(store.catalog, copy, has_all_prompts=len(rows) == source.prompts)
+        result_keys = store.results.copy_results(target.files, catalog)
     target.write_manifest(manifest.to_document())
+    return StoreCopy(manifest, [] if stored_only else catalog.list_keys(), result_keys)
 
-    store.annotations.copy_to(copy, rows, stored_only=stored_only)
-    results = {}
-    for name, document in store.results.read_documents(stored_only=stored_only):
-        with suppress(KeyError, TypeError):  # a malformed result can be computed again
-            # A result for other prompts would be stale there, and could disclose the excluded ones.
-            if copy.results.is_current(document):
-                results[name] = document
-    for name, document in results.items():
-        write_document(target.files, name, document)
-    return copy, list(results)
+
+def _copy_saved_files(source: FileBackend, target: FileBackend) -> None:
+    for key in (f"results/{name}" for name in source.list_names("results")):
+        if is_store_file(PurePath(key)) and (content := source.read(key, limits.MAX_FILE_BYTES)):
+            target.write(key, content)
 
 
 def strip_local_paths(provenance: dict[str, Any]) -> dict[str, Any]:

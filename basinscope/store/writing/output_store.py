@@ -13,7 +13,7 @@ from basinscope.core.store_paths import STORE_MARKER, WRITER_LOCK, is_system_fil
 from basinscope.store.backends.files import DirectoryBackend
 from basinscope.store.backends.zarr_container import ZarrContainer
 from basinscope.store.locations import ARCHIVE_SUFFIXES, read_store
-from basinscope.store.operations.verification import IntegrityReport, check_integrity
+from basinscope.store.operations.verification import IntegrityReport, check_integrity, describe_outdated
 from basinscope.store.reader import StoreReader
 from basinscope.store.schema.layout import StoreLayout
 from basinscope.store.schema.manifest import Manifest
@@ -82,7 +82,7 @@ class OutputStore:
         self._container = ZarrContainer(files)
         self.existing: StoreReader | None = None
         try:
-            self.existing = read_store(self._container, name, allow_partial=True)
+            self.existing = self._open_store(allow_partial=True)
             if self.existing is None and any(files.root.glob("commits/c.*")):
                 raise DamagedStoreError(f"{name} has no manifest. Get a fresh copy, or pass --overwrite.")
         except DamagedStoreError, InputError:
@@ -91,10 +91,18 @@ class OutputStore:
 
     def open_finished_store(self) -> StoreReader:
         """Reopen the store, in order to add SAE codes."""
-        store = read_store(self._container, self._name, allow_partial=False)
+        store = self._open_store(allow_partial=False)
         if store is None or not store.finished:
             raise DamagedStoreError(f"{self._name} is partial. Run its capture again to finish it.")
-        store.location = str(self._files.root)
+        return store
+
+    def describe_outdated(self) -> list[str]:
+        """Notes on the codes and saved items that do not match the store that was written."""
+        return describe_outdated(self.open_finished_store())
+
+    def _open_store(self, *, allow_partial: bool) -> StoreReader | None:
+        if (store := read_store(self._container, self._name, allow_partial=allow_partial)) is not None:
+            store.location = str(self._files.root)
         return store
 
     def prepare(self, layout: StoreLayout, *, is_append: bool = False) -> WritePlan:
@@ -109,7 +117,8 @@ class OutputStore:
                 if existing.manifest.token_count and not layout.find_differences(existing.manifest, is_append=True):
                     message += " To add prompts or layers to it, capture with --append."
                 raise InputError(message)
-            existing.results.record_model_in_directions()
+            with suppress(DamagedStoreError):  # corrupt items are kept as they are
+                existing.catalog.prepare_overwrite()
             existing = None
         if existing is not None:
             _inherit_manifest_fields(layout.manifest, existing.manifest)

@@ -16,6 +16,7 @@ from basinscope.core.layers import Layer, get_layer_depth
 from basinscope.core.result import Result
 from basinscope.prompts.selection import RowCondition
 from basinscope.sae import find_sae
+from basinscope.store.catalog.items import IMPORT_METHOD
 from basinscope.store.directions import Direction, find_direction
 from basinscope.store.opening import open_store
 from basinscope.store.reader import StoreReader
@@ -111,10 +112,11 @@ class BasinStudy:
         direction = find_direction(self.compass_groups.store, self.compass_scores.summary["name"])
         if self.compass_groups.store is self.store:
             return direction
+        origin = self.store.catalog.create_origin(IMPORT_METHOD, {"file": "compass.zarr"}, [])
         name, _ = save_with_unique_name(
             "compass",
             direction.fingerprint,
-            lambda name: self.store.results.save_direction(name, direction.vectors, {"file": "compass.zarr"}, []),
+            lambda name: self.store.catalog.save_direction(name, direction.vectors, origin),
         )
         return replace(direction, name=name)
 
