@@ -1,17 +1,20 @@
 """False-positive rates and power of the default p-values, on seeded datasets with and without structure.
 
-Each cell is the count of p <= 0.05 over the count of tests. `p_shuffle` is the published statistic and has no valid
-level.
+Each cell is the count of p <= 0.05 over the count of tests. A split into basins or clusters counts as p = 0.
 """
 
 import argparse
+import re
+import tempfile
 import time
+import zlib
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import show
+from common import MODELS, get_data_path, show
 from error_rate_models import simulate_comparison, simulate_direction_tests, simulate_rank_tests, simulate_return_test
 from sklearn.cluster import AgglomerativeClustering, KMeans
 from sklearn.metrics import adjusted_rand_score
@@ -22,8 +25,17 @@ from basinscope.analysis.algorithms.projection import compute_main_components
 from basinscope.analysis.voids import run_void_tests
 
 LabeledPoints = tuple[np.ndarray, np.ndarray | None]
+Sampler = Callable[[np.random.Generator], LabeledPoints]
+PValues = dict[str, float | list[float] | None]
+
 ARI, HORSESHOE = "mean ARI", "horseshoe, 2-d"
-_SIMULATIONS_PER_DATASET = 10
+_ACTIVATION_MODELS = {
+    "GPT-2": (MODELS["GPT-2"], (1, 7, 11)),
+    "Pythia-160M": ("EleutherAI/pythia-160m", (1, 7, 11)),
+    "SmolLM2": (MODELS["SmolLM2"], (5, 19, 29)),
+}
+"""Three layers of each model: the default for clusters, the default for basins, and the last."""
+_ACTIVATION_TOKENS = ("mean", "last", "last")
 
 
 def sample_unimodal(scales: np.ndarray, rng: np.random.Generator, kind: str = "normal") -> LabeledPoints:
@@ -61,7 +73,49 @@ def sample_sparse_codes(top_k: bool, rng: np.random.Generator) -> LabeledPoints:
     return activations * (activations > np.quantile(activations, 0.98, axis=1 if top_k else None, keepdims=True)), None
 
 
-CLOUDS: dict[str, Callable[[np.random.Generator], LabeledPoints]] = {
+def sample_mixed_gaussian(scales: np.ndarray, width: int, rng: np.random.Generator) -> LabeledPoints:
+    """A Gaussian of rank `len(scales)`, mapped into `width` columns by a random matrix."""
+    return sample_unimodal(scales, rng)[0] @ rng.standard_normal((len(scales), width)), None
+
+
+def sample_horseshoe(rng: np.random.Generator) -> LabeledPoints:
+    """The alternative for detours: the two ends of an arc are close, and the path between them is long."""
+    angles = np.linspace(0, 1.8 * np.pi, rng.integers(100, 400))
+    points = np.c_[np.cos(angles), np.sin(angles)] + 0.02 * rng.standard_normal((len(angles), 2))
+    return points, np.zeros(len(points), dtype=int)
+
+
+@cache
+def load_activations(directory: Path, model_name: str, layer: int, tokens: str) -> np.ndarray:
+    """The states of 308 banking77 queries and 100 Wikipedia sentences. `directory` caches their stores."""
+    if not (store := directory / f"{model_name}.zarr").exists():
+        queries = pd.read_csv(get_data_path("banking77_test.csv"))
+        sentences = get_data_path("wikipedia_sentences.txt").read_text().splitlines()
+        texts = queries[queries["text"].str.len() < 70].groupby("category").head(4)["text"].tolist()
+        texts += [sentence for sentence in sentences if 30 < len(sentence) < 70][:100]
+        model, layers = _ACTIVATION_MODELS[model_name]
+        basinscope.capture_prompts(pd.DataFrame({"text": texts}), model, store, layer=layers, tokens=["last", "mean"])
+    return basinscope.open(store).vectors(layer=layer, tokens=tokens)
+
+
+def sample_activation_gaussian(load: Callable[[], np.ndarray], rng: np.random.Generator) -> LabeledPoints:
+    """A Gaussian with the mean and the covariance of real activations."""
+    vectors = load()
+    weights = sample_unimodal(np.full(len(vectors), len(vectors) ** -0.5), rng)[0].astype(np.float32)
+    return weights @ (vectors - vectors.mean(axis=0)) + vectors.mean(axis=0), None
+
+
+def list_activation_shapes(directory: Path) -> dict[str, Sampler]:
+    return {
+        f"{name} covariance, layer {layer}, {tokens}": partial(
+            sample_activation_gaussian, partial(load_activations, directory, name, layer, tokens)
+        )
+        for name, (_, layers) in _ACTIVATION_MODELS.items()
+        for layer, tokens in zip(layers, _ACTIVATION_TOKENS, strict=True)
+    }
+
+
+SHAPES: dict[str, Sampler] = {
     "round Gaussian, 768-d": partial(sample_unimodal, np.ones(768)),
     "round Gaussian, 2-d": partial(sample_unimodal, np.ones(2)),
     "stretched Gaussian, 50-d": partial(sample_unimodal, np.r_[12, np.ones(49)]),
@@ -76,11 +130,16 @@ CLOUDS: dict[str, Callable[[np.random.Generator], LabeledPoints]] = {
     "150 + 40 + 12, 12 apart, 16-d": partial(sample_clusters, [150, 40, 12], 16, 12),
     "TopK codes of a Gaussian": partial(sample_sparse_codes, True),
     "JumpReLU codes of a Gaussian": partial(sample_sparse_codes, False),
-    # No constant was tuned on these shapes.
+    HORSESHOE: sample_horseshoe,
     "uniform ball, 3-d": partial(sample_uniform_ball, 3),
     "uniform triangle, 2-d": sample_uniform_triangle,
     "log-normal, 4-d": partial(sample_unimodal, np.ones(4), kind="log-normal"),
     "multivariate t, 100-d": partial(sample_multivariate_t, 100),
+    # No constant was tuned on these shapes, or on those of `list_activation_shapes`.
+    "steep spectrum 1/i, 128-d": partial(sample_mixed_gaussian, 1 / np.arange(1, 41), 128),
+    "steep spectrum 1/i^2, 128-d": partial(sample_mixed_gaussian, 1 / np.arange(1, 41) ** 2, 128),
+    "low rank 2, 128-d": partial(sample_mixed_gaussian, np.ones(2), 128),
+    "low rank 8, 128-d": partial(sample_mixed_gaussian, np.ones(8), 128),
 }
 
 
@@ -94,109 +153,102 @@ def create_partitions(points: np.ndarray, rng: np.random.Generator) -> list[np.n
     ]
 
 
-def measure_tuned_basins(points: np.ndarray, scan: list[dict], rng: np.random.Generator) -> dict[str, list[float]]:
-    """Tests the basins at a random `eps` that splits the data, as for a user who tunes `--eps`."""
-    if not (candidates := [step["eps"] for step in scan if step["basins"] > 1]):
-        return {}
-    eps = float(rng.choice(candidates))
-    return {
-        "p_valley, tuned eps": [basinscope.analyze_basins(points, eps=eps, draws=0).summary["p_valley"]],
-        "any void, tuned eps": [basinscope.analyze_voids(points, eps=eps).rows["p_adjusted"].min()],
-    }
+def measure_clusters(points: np.ndarray, labels: np.ndarray | None, rng: np.random.Generator) -> PValues:
+    summary = basinscope.analyze_clusters(points, seed=int(rng.integers(2**31))).summary
+    return {"split into clusters": float(summary["clusters"] < 2)}
 
 
-def measure_horseshoe(rng: np.random.Generator) -> dict[str, list[float]]:
-    """The alternative for detours: the two ends of an arc are close, and the path between them is long."""
-    angles = np.linspace(0, 1.8 * np.pi, rng.integers(100, 400))
-    points = np.c_[np.cos(angles), np.sin(angles)] + 0.02 * rng.standard_normal((len(angles), 2))
-    rows = basinscope.analyze_detours(points, [(0, len(points) - 1)]).rows
-    return {name: rows[name].tolist() for name in ("p_gaussian", "p_similar")}
+def measure_layers(points: np.ndarray, labels: np.ndarray | None, rng: np.random.Generator) -> PValues:
+    return {"layers p_null": basinscope.analyze_layers(points, seed=int(rng.integers(2**31))).rows["p_null"][0]}
 
 
-def measure_dataset(name: str, is_layers_only: bool, rng: np.random.Generator) -> dict[str, list[float]]:
-    """Returns each test's p-values on one dataset. A split into basins is encoded as 0, and no split as 1."""
-    if name == HORSESHOE:
-        return {} if is_layers_only else measure_horseshoe(rng)
-    (points, labels), is_sparse = CLOUDS[name](rng), "codes" in name
-    p_values = {}
-    if not is_sparse and (labels is None or not is_layers_only):
-        row = basinscope.analyze_layers(points, shuffles=99).rows.iloc[0]
-        p_values = {"p_shuffle": [row["p_shuffle"]], "p_null": [row["p_null"]]}
-    if is_layers_only:
-        return p_values
+def measure_basins(points: np.ndarray, labels: np.ndarray | None, rng: np.random.Generator) -> PValues:
     basins = basinscope.analyze_basins(points, draws=0)
-    summaries = {
-        "split": basins.summary,
-        "split by HDBSCAN": basinscope.analyze_basins(points, method="hdbscan", draws=0).summary,
-        "split in PCA": basinscope.analyze_basins(points, space="pca", draws=0).summary,
+    p_values: PValues = {"split into basins": float(basins.summary["basins"] < 2)}
+    if labels is not None:
+        ari = adjusted_rand_score(labels, basins.rows["basin"])
+        return p_values | {"p_valley": basins.summary["p_valley"] or p_values["split into basins"], ARI: ari}
+    # A random `eps` that splits the data, as for a user who tunes `--eps`.
+    if candidates := [step["eps"] for step in basins.summary["eps_scan"] if step["basins"] > 1]:
+        eps = float(rng.choice(candidates))
+        p_values["p_valley"] = basinscope.analyze_basins(points, eps=eps, draws=0).summary["p_valley"]
+    return p_values
+
+
+def measure_basin_options(points: np.ndarray, labels: np.ndarray | None, rng: np.random.Generator) -> PValues:
+    options = {"split by HDBSCAN": {"method": "hdbscan"}, "split in PCA": {"space": "pca"}}
+    return {
+        test: float(basinscope.analyze_basins(points, draws=0, **keywords).summary["basins"] < 2)
+        for test, keywords in options.items()
     }
-    p_values |= {test: [float(summary["basins"] < 2)] for test, summary in summaries.items()}
-    if labels is None:
-        p_values |= measure_tuned_basins(points, basins.summary["eps_scan"], rng)
-    else:
-        p_values["p_valley"] = [basins.summary["p_valley"] or float(basins.summary["basins"] < 2)]
-        p_values[ARI] = [adjusted_rand_score(labels, basins.rows["basin"])]
-    labelings = create_partitions(points, rng) if labels is None else [labels]
-    tests = [run_void_tests(PairwiseDistances(points), y, y.max() + 1, rng)["p_value"] for y in labelings]
-    p_values["voids p_value"] = pd.concat(tests).tolist()
-    if is_sparse:
-        return p_values
-    if labels is None:
-        pairs = np.arange(20).reshape(-1, 2).tolist()
-        rows = basinscope.analyze_detours(points, pairs, keep_outliers=True).rows
-        p_values |= {test: rows[test].tolist() for test in ("p_gaussian", "p_similar")}
-    simulated = [
-        simulate_direction_tests(points, labels, rng) | {"p_return": simulate_return_test(points, labels, rng)}
-        for _ in range(_SIMULATIONS_PER_DATASET if labels is None else 1)
-    ]
-    simulated.append(simulate_comparison(points, labels is not None, rng))
-    return p_values | pd.DataFrame(simulated).to_dict("list")
 
 
-def measure_comparison(name: str, rng: np.random.Generator) -> dict[str, float]:
-    if "codes" in name:
-        return {}
-    points, labels = CLOUDS[name](rng)
-    return simulate_comparison(points, labels is not None, rng)
+def measure_voids(points: np.ndarray, labels: np.ndarray | None, rng: np.random.Generator) -> PValues:
+    distances, labelings = PairwiseDistances(points), create_partitions(points, rng) if labels is None else [labels]
+    tests = [run_void_tests(distances, each, each.max() + 1, rng)["p_value"] for each in labelings]
+    return {"voids p_value": pd.concat(tests).tolist()}
 
 
-def measure_rank_tests(name: str, rng: np.random.Generator) -> dict[str, float | None]:
-    return {} if "codes" in name else simulate_rank_tests(*CLOUDS[name](rng), rng)
+def measure_detours(points: np.ndarray, labels: np.ndarray | None, rng: np.random.Generator) -> PValues:
+    """Ten arbitrary pairs, or with `labels` the two ends of the horseshoe."""
+    pairs = np.arange(20).reshape(-1, 2).tolist() if labels is None else [(0, len(points) - 1)]
+    rows = basinscope.analyze_detours(points, pairs, keep_outliers=True, seed=int(rng.integers(2**31))).rows
+    return {test: rows[test].tolist() for test in ("p_gaussian", "p_similar")}
 
 
-def measure_clusters(name: str, rng: np.random.Generator) -> dict[str, float]:
-    return {"split by clusters": float(basinscope.analyze_clusters(CLOUDS[name](rng)[0]).summary["clusters"] < 2)}
+def measure_directions(points: np.ndarray, labels: np.ndarray | None, rng: np.random.Generator) -> PValues:
+    return simulate_direction_tests(points, labels, rng) | {"p_return": simulate_return_test(points, labels, rng)}
 
 
-def summarize_test(test: str, values: pd.Series) -> str:
-    return f"{values.mean():.3f}" if test == ARI else f"{(values <= 0.05).sum()}/{len(values)}"
+TESTS: dict[str, Callable[[np.ndarray, np.ndarray | None, np.random.Generator], PValues]] = {
+    "clusters": measure_clusters,
+    "layers": measure_layers,
+    "basins": measure_basins,
+    "basin-options": measure_basin_options,
+    "voids": measure_voids,
+    "detours": measure_detours,
+    "directions": measure_directions,
+    "compare": lambda points, labels, rng: simulate_comparison(points, labels is not None, rng),
+    "ranks": simulate_rank_tests,
+}
+
+
+def is_applicable(test: str, shape: str) -> bool:
+    if shape == HORSESHOE:
+        return test == "detours"
+    if "codes" in shape:
+        return test in ("clusters", "basins", "basin-options", "voids")
+    return test != "detours" or "apart" not in shape
+
+
+def measure_shape(shape: str, sample: Sampler, test: str, draws: int, seed: int) -> dict[str, str]:
+    """Each cell has its own seed, so it does not depend on which others run."""
+    rng = np.random.default_rng([seed, zlib.crc32(f"{shape} {test}".encode())])
+    records = pd.DataFrame(TESTS[test](*sample(rng), rng) for _ in range(draws))
+    columns = {name: values.explode().dropna().astype(float) for name, values in records.items()}
+    return {
+        name: f"{values.mean():.3f}" if name == ARI else f"{(values <= 0.05).sum()}/{len(values)}"
+        for name, values in columns.items()
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--clouds", type=int, default=100, help="datasets of each kind for the geometric tests")
-    parser.add_argument("--null-clouds", type=int, default=0, help="further ones for p_null")
-    parser.add_argument("--model-clouds", type=int, default=100, help="further ones for analyze compare")
-    parser.add_argument("--rank-clouds", type=int, default=100, help="further ones for boundary, walls and alignment")
-    parser.add_argument("--cluster-clouds", type=int, default=100, help="further ones for analyze clusters")
+    parser.add_argument("--draws", type=int, default=200, help="datasets of each shape, for each test")
+    parser.add_argument("--shapes", default="", help="a regular expression that selects shapes by name")
+    parser.add_argument("--tests", nargs="+", choices=TESTS, default=list(TESTS))
+    parser.add_argument("--stores", type=Path, help="a directory that keeps the captured activations between runs")
     parser.add_argument("--seed", type=int, default=2028)
-    parser.add_argument("--only", default="", help="run the kinds whose name contains this text")
-    options = parser.parse_args()
-    rows = []
-    for index, name in enumerate([*CLOUDS, HORSESHOE]):
-        if options.only in name:
-            rng = np.random.default_rng([options.seed, index])
-            model_rng, cluster_rng, rank_rng = rng.spawn(3)
-            repeats = range(options.clouds + options.null_clouds)
-            records = [measure_dataset(name, repeat >= options.clouds, rng) for repeat in repeats]
-            if name != HORSESHOE:
-                records += [measure_comparison(name, model_rng) for _ in range(options.model_clouds)]
-                records += [measure_rank_tests(name, rank_rng) for _ in range(options.rank_clouds)]
-                records += [measure_clusters(name, cluster_rng) for _ in range(options.cluster_clouds)]
-            p_values = {test: values.explode().dropna().astype(float) for test, values in pd.DataFrame(records).items()}
-            rows.append({"dataset": name} | {test: summarize_test(test, values) for test, values in p_values.items()})
+    options, rows = parser.parse_args(), []
+    with tempfile.TemporaryDirectory() as directory:
+        for shape, sample in (SHAPES | list_activation_shapes(options.stores or Path(directory))).items():
+            tests = [test for test in options.tests if is_applicable(test, shape)]
+            if tests and re.search(options.shapes, shape):
+                rows.append({"dataset": shape})
+                for test in tests:
+                    rows[-1] |= measure_shape(shape, sample, test, options.draws, options.seed)
+                print(rows[-1], f"{time.process_time():.0f} s of CPU time", flush=True)
     show(pd.DataFrame(rows).fillna("").to_dict("records"))
-    print(f"{time.process_time():.0f} s of CPU time")
 
 
 if __name__ == "__main__":

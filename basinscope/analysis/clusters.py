@@ -1,13 +1,14 @@
 """`analyze clusters`: Leiden communities of whitened mean vectors, which group prompts by what they are about."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from basinscope.analysis.algorithms.communities.fit import MIN_DISTINCT_POINTS, ClusterFit, fit_clusters
+from basinscope.analysis.algorithms.communities.controls import MAX_MODULARITY_POINTS
+from basinscope.analysis.algorithms.communities.fit import MIN_DISTINCT_POINTS, ClusterFit, StructureTest, fit_clusters
 from basinscope.analysis.algorithms.communities.keywords import extract_keywords
 from basinscope.analysis.algorithms.dbscan import NOISE
 from basinscope.analysis.algorithms.group_statistics import compute_adjusted_rand_index
@@ -22,7 +23,7 @@ from basinscope.analysis.data.pipeline import merge_layer_results
 from basinscope.analysis.data.selection import MAX_POINTS, Selection, select_datasets
 from basinscope.analysis.data.sources import DataSource, list_stored_layers, open_source
 from basinscope.core.docstrings import document_parameters
-from basinscope.core.errors import InputError, require_at_least
+from basinscope.core.errors import InputError, format_choices, require_at_least
 from basinscope.core.layers import EMBED, Layer, LayerChoice, Site, get_layer_depth
 from basinscope.core.methods import Method
 from basinscope.core.result import Result
@@ -34,7 +35,8 @@ from basinscope.store.result_cache import get_or_compute_result
 
 CLUSTERS: Method = Method(
     "clusters",
-    version=1,
+    version=2,
+    faulty_releases=("0.3.0",),
     title="Clusters",
     description="Leiden communities of the prompts' vectors, tested against unimodal distributions.",
     report_order=5,
@@ -50,6 +52,8 @@ _MAX_MAP_POINTS = 1_500
 _CENTRAL_PROMPT_COUNT = 3
 _MAX_LISTED_GROUPS = 3
 _FORM_THRESHOLD = 0.8
+_MIN_STABLE_JACCARD_INDEX = 0.75
+"""The mean Jaccard index from which a cluster counts as reproduced in subsamples."""
 
 
 @document_parameters
@@ -120,7 +124,7 @@ def analyze_clusters(
         dataset.require_points(MIN_DISTINCT_POINTS, "Finding clusters")
         groups = resolve_column_groups(dataset, by)
         parameters = {"resolution": resolution, "by": by, "space": space, "draws": draws, "seed": seed}
-        compute = partial(_compute_clusters, dataset, groups, space, resolution, draws, seed)
+        compute = partial(_compute_clusters, dataset, groups, selection, resolution, draws)
         return get_or_compute_result(CLUSTERS, _ClusterContext(**vars(dataset.create_context(by))), parameters, compute)
 
     results = [analyze_layer(dataset) for dataset in select_datasets(source, selection)]
@@ -172,9 +176,11 @@ def _resolve_default_vectors(
 
 
 def _compute_clusters(
-    dataset: Dataset, groups: Groups | None, space: str, resolution: float | None, sample_count: int, seed: int
+    dataset: Dataset, groups: Groups | None, selection: Selection, resolution: float | None, sample_count: int
 ) -> Result:
-    fit = fit_clusters(dataset.vectors, space, resolution, sample_count, seed)
+    space, seed = selection.space or "raw", selection.seed
+    sae_inputs = _read_sae_inputs(dataset, selection) if dataset.codes and sample_count else None
+    fit = fit_clusters(dataset.vectors, space, resolution, sample_count, seed, sae_inputs)
     labels, distances = _assign_points(dataset, fit)
     sizes = np.bincount(labels[labels != NOISE])
     size_order = np.argsort(-sizes, kind="stable")
@@ -184,11 +190,11 @@ def _compute_clusters(
     rows = pd.DataFrame({"id": dataset.full_dataset.ids, "cluster": labels, "distance": distances})
     summary: dict[str, Any] = {
         "tokens": dataset.activation_key.tokens,
-        "space": space,
+        "space": fit.space,
         "clusters": cluster_count,
         "resolution": fit.partition.resolution,
         "silhouette": fit.partition.silhouette if cluster_count > 1 else None,
-        **(fit.test._asdict() if fit.test else dict.fromkeys(("p_null", "modularity", "null_modularity"))),
+        **(fit.test._asdict() if fit.test else dict.fromkeys(StructureTest._fields)),
         "resampled_ari": fit.stability.ari if fit.stability else None,
         **measure_confounds(dataset, fitted_labels),
     }
@@ -199,23 +205,35 @@ def _compute_clusters(
         if is_labeled.any():
             summary["ari_with_groups"] = compute_adjusted_rand_index(labels[is_labeled], groups.labels[is_labeled])
     keywords = extract_keywords(dataset.prompts["text"], fitted_labels, distances[dataset.point_indices], cluster_count)
+    stabilities = fit.stability.jaccard_indices[size_order].tolist() if fit.stability else None
     summary["each_cluster"] = [
         {
             "cluster": label,
             "size": len(members),
-            "stability": fit.stability.jaccard_indices[size_order[label]] if fit.stability else None,
+            "stability": stabilities[label] if stabilities else None,
+            "stable": stabilities[label] >= _MIN_STABLE_JACCARD_INDEX if stabilities else None,
             "keywords": keywords[label],
             **_describe_members(rows.iloc[members], dataset.full_dataset.prompts["text"]),
         }
         for label, members in sorted(group_indices_by_label(labels).items())
     ]
-    summary["notes"] = _collect_notes(summary, fit)
+    summary["notes"] = _collect_notes(summary, fit, space)
     map_sample = sample_rows(len(dataset), _MAX_MAP_POINTS, create_rng(seed))
     arrays = {
         "map_rows": np.arange(len(rows))[dataset.point_indices][map_sample],
         "map_coordinates": fit.coordinates[map_sample],
     }
     return Result(CLUSTERS.name, rows, summary, arrays=arrays)
+
+
+def _read_sae_inputs(dataset: Dataset, selection: Selection) -> np.ndarray:
+    """Return a sample of the stored vectors that the codes of `dataset` encode."""
+    assert dataset.store is not None
+    key, max_points = dataset.activation_key, 2 * MAX_MODULARITY_POINTS
+    selection = replace(
+        selection, layer=key.layer, tokens=key.tokens, site=key.site, space=None, sae=None, max_points=max_points
+    )
+    return next(select_datasets(dataset.store, selection)).vectors
 
 
 def _assign_points(dataset: Dataset, fit: ClusterFit) -> tuple[np.ndarray, np.ndarray]:
@@ -238,8 +256,16 @@ def _describe_members(members: pd.DataFrame, texts: pd.Series) -> dict[str, Any]
     return description | {"nearest_text": texts.iloc[central.index[0]], "central_ids": central["id"].tolist()}
 
 
-def _collect_notes(summary: dict[str, Any], fit: ClusterFit) -> list[str]:
+def _collect_notes(summary: dict[str, Any], fit: ClusterFit, requested_space: str) -> list[str]:
     notes = []
+    if fit.space != requested_space:
+        notes.append("These are clusters of the untransformed vectors, where a density valley separates them.")
+    if unstable := [str(cluster["cluster"]) for cluster in summary["each_cluster"] if cluster["stable"] is False]:
+        notes.append(
+            f"{len(unstable)} of the {summary['clusters']} clusters are not reproduced in subsamples (stability under "
+            f"{_MIN_STABLE_JACCARD_INDEX}), so do not treat them as real groups: {format_choices(unstable, 20)}. "
+            f"A --resolution under {summary['resolution']:g} gives fewer clusters."
+        )
     if fit.test is None and summary["clusters"] > 1:
         notes.append("With --draws 0 these clusters are untested. Leiden also splits a unimodal distribution.")
     elif fit.test is not None and summary["clusters"] == 1:

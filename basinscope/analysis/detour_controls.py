@@ -4,13 +4,9 @@ import numpy as np
 import pandas as pd
 
 from basinscope.analysis.algorithms.distances import PairwiseDistances
-from basinscope.analysis.algorithms.projection import (
-    MAX_GAUSSIAN_NULL_POINTS,
-    estimate_population_variances,
-    sample_gaussian_null,
-)
 from basinscope.analysis.algorithms.sampling import compute_permutation_p_value, sample_rows
 from basinscope.analysis.data.dataset import Dataset
+from basinscope.analysis.data.null_samples import iterate_null_distances, supports_gaussian_null
 from basinscope.analysis.graph import compute_geodesics
 
 _SIMILAR_FRACTION = 0.05
@@ -32,8 +28,8 @@ def compute_detour_controls(
     columns["similar_ratio"], columns["p_similar"] = _compare_with_null(null_ratios, quantiles, ratios)
     null_ratios = np.empty(0)
     # The Gaussian needs as many points as the data, since fewer points give shorter paths.
-    if dataset.supports_gaussian_null and len(dataset) <= MAX_GAUSSIAN_NULL_POINTS:
-        gaussian = sample_gaussian_null(estimate_population_variances(distances.points), len(dataset), rng)
+    if supports_gaussian_null(dataset):
+        gaussian = next(iterate_null_distances(dataset.space, dataset.untransformed.vectors, rng))
         null_ratios = _sample_ratios(gaussian, k, source_count, rng)[1]
     columns["gaussian_ratio"], columns["p_gaussian"] = _compare_with_null(null_ratios, quantiles, ratios)
 

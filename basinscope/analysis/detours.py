@@ -33,7 +33,7 @@ from basinscope.store.result_cache import get_or_compute_result
 
 DETOURS = Method(
     "detours",
-    version=3,
+    version=4,
     title="Detours",
     description="Geodesic distance ÷ Euclidean distance. p_gaussian tests the ratio against a Gaussian null.",
     report_order=70,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, islice
 
 import numpy as np
 import pandas as pd
@@ -14,12 +14,7 @@ from basinscope.analysis.algorithms.group_statistics import build_averaging_matr
 from basinscope.analysis.algorithms.kmeans import fit_kmeans
 from basinscope.analysis.algorithms.nearest_centroid import compute_nearest_centroid_accuracy, compute_squared_distances
 from basinscope.analysis.algorithms.points import Points
-from basinscope.analysis.algorithms.projection import (
-    compute_principal_coordinates,
-    compute_principal_variances,
-    count_main_components,
-    sample_gaussian_null,
-)
+from basinscope.analysis.algorithms.projection import compute_principal_coordinates, count_main_components
 from basinscope.analysis.algorithms.sampling import (
     SIGNIFICANCE_LEVEL,
     compute_permutation_p_value,
@@ -30,6 +25,7 @@ from basinscope.analysis.algorithms.silhouette import compute_silhouettes
 from basinscope.analysis.algorithms.unimodality import compute_kmeans_p_value
 from basinscope.analysis.data.current_basins import Groups, resolve_column_groups
 from basinscope.analysis.data.dataset import Dataset
+from basinscope.analysis.data.null_samples import compute_space_distances, iterate_null_distances
 from basinscope.analysis.data.pipeline import iterate_datasets, load_dataset, merge_layer_results
 from basinscope.analysis.data.selection import MAX_POINTS, Selection
 from basinscope.analysis.data.sources import DataSource, open_source
@@ -49,10 +45,10 @@ from basinscope.store.result_cache import get_or_compute_result
 
 LAYERS = Method(
     "layers",
-    version=5,
+    version=6,
     faulty_releases=RELEASES_BEFORE_0_3,
     title="Layers",
-    description="Cluster quality per layer. p_null tests against unimodal data; p_shuffle is also small for noise.",
+    description="Cluster quality per layer. p_null tests against unimodal data.",
     report_order=30,
     plot="charts:draw_layers",
     command="analyze layers STORE",
@@ -73,7 +69,7 @@ def analyze_layers(
     layer: LayerChoice = "all",
     k: int | None = None,
     by: str | None = None,
-    shuffles: int = 1_000,
+    shuffles: int = 0,
     draws: int = 39,
     seed: int = 0,
     space: FullSpace | None = None,
@@ -98,7 +94,7 @@ def analyze_layers(
     by
         The column that `group_accuracy` predicts. None selects `group`.
     shuffles
-        The number of label permutations for `p_shuffle`. 0 skips the test.
+        The number of label permutations for `p_shuffle`, the basin study's test. It is significant for noise too.
     draws
         The number of Gaussian samples for `p_null`. 0 skips the test.
 
@@ -209,19 +205,16 @@ def _scan_layer(
         sample_count = 0
         notes.append("Codes have no p_null: a Gaussian is not sparse, so it is no valid null for them.")
     sample = sample_rows(len(dataset), max(_TEST_SAMPLE_SIZE, 2 * max(ks)), rng)
-    sampled = distances.select_subset(sample)
     if len(sample) < len(dataset) and (shuffles or sample_count):
-        notes.append(f"The shuffles and Gaussian draws use a sample of {len(sample):,} prompts.")
+        notes.append(f"The comparisons with null samples use {len(sample):,} of the prompts.")
     if shuffles:
-        row["p_shuffle"] = compute_shuffle_p_value(sampled, labels[sample], shuffles, rng)
+        row["p_shuffle"] = compute_shuffle_p_value(distances.select_subset(sample), labels[sample], shuffles, rng)
     if sample_count:
         # An intersection-union test: p_null is the larger of the valley test's and the Gaussian test's p-values.
         # The Gaussian test is skipped if the valley test alone is not significant.
         row["p_null"] = valley_p = compute_kmeans_p_value(dataset.valley_distances, labels)
         if valley_p <= SIGNIFICANCE_LEVEL:
-            # A sample is clustered again, as each null sample is.
-            observed = silhouette if sampled is distances else _find_best_clustering(sampled, ks, rng)[0]
-            row["p_null"] = max(valley_p, _compute_gaussian_p_value(sampled, observed, ks, sample_count, rng, seed))
+            row["p_null"] = max(valley_p, _compute_gaussian_p_value(dataset, sample, ks, sample_count, rng))
     return Result(LAYERS.name, pd.DataFrame([row]), {"notes": notes}, arrays={"labels": labels, "indices": indices})
 
 
@@ -258,20 +251,14 @@ def compute_shuffle_p_value(
 
 
 def _compute_gaussian_p_value(
-    distances: PairwiseDistances,
-    observed: float,
-    ks: Sequence[int],
-    sample_count: int,
-    rng: np.random.Generator,
-    seed: int,
+    dataset: Dataset, rows: np.ndarray, ks: Sequence[int], sample_count: int, rng: np.random.Generator
 ) -> float:
-    """Test the silhouette against Gaussians with the data's covariance. Stop once p cannot be significant."""
-    variances, sample_rng = compute_principal_variances(distances.points), np.random.default_rng([seed, 1])
+    """Test the silhouette of `rows` against Gaussians with their covariance. Stop once p cannot be significant."""
+    vectors = dataset.untransformed.vectors[rows]
+    observed = _find_best_clustering(compute_space_distances(dataset.space, vectors), ks, rng)[0]
     null_values = np.full(sample_count, -np.inf)
-    for index in range(sample_count):
-        null_values[index] = _find_best_clustering(
-            sample_gaussian_null(variances, len(distances), sample_rng), ks, rng
-        )[0]
+    for index, distances in enumerate(islice(iterate_null_distances(dataset.space, vectors, rng), sample_count)):
+        null_values[index] = _find_best_clustering(distances, ks, rng)[0]
         p_value, exceedance_count = compute_permutation_p_value(observed, null_values), (null_values >= observed).sum()
         if exceedance_count and p_value > SIGNIFICANCE_LEVEL:
             return max(exceedance_count / (index + 1), p_value)  # Besag and Clifford's sequential p-value

@@ -1,19 +1,16 @@
 """`analyze local`: the intrinsic dimension and the curvature around each prompt."""
 
 from functools import partial
+from itertools import islice
 
 import numpy as np
 import pandas as pd
 
 from basinscope.analysis.algorithms.distances import PairwiseDistances
 from basinscope.analysis.algorithms.points import Points, to_dense
-from basinscope.analysis.algorithms.projection import (
-    MAX_GAUSSIAN_NULL_POINTS,
-    estimate_population_variances,
-    sample_gaussian_null,
-)
 from basinscope.analysis.algorithms.sampling import create_rng
 from basinscope.analysis.data.dataset import Dataset
+from basinscope.analysis.data.null_samples import iterate_null_distances, supports_gaussian_null
 from basinscope.analysis.data.pipeline import analyze_each_layer
 from basinscope.analysis.data.selection import MAX_POINTS, Selection
 from basinscope.analysis.data.sources import DataSource
@@ -29,6 +26,7 @@ from basinscope.store.result_cache import get_or_compute_result
 
 LOCAL = Method(
     "local",
+    version=2,
     title="Local geometry",
     description="Intrinsic dimension and curvature around each prompt.",
     report_order=80,
@@ -100,10 +98,9 @@ def _measure_local_geometry(dataset: Dataset, k: int | None, control_count: int,
     distinct_rows, summary = _estimate_geometry(distances, k)
     rows = distinct_rows.iloc[np.searchsorted(distinct, dataset.distances.first_copy)].reset_index(drop=True)
     rows.insert(0, "id", dataset.ids)
-    if control_count and dataset.supports_gaussian_null and len(distinct) <= MAX_GAUSSIAN_NULL_POINTS:
-        variances, rng = estimate_population_variances(distances.points), create_rng(seed)
-        samples = (sample_gaussian_null(variances, len(distinct), rng) for _ in range(control_count))
-        controls = pd.DataFrame(_estimate_geometry(sample, k)[1] for sample in samples)
+    if control_count and supports_gaussian_null(dataset):
+        samples = iterate_null_distances(dataset.space, dataset.untransformed.vectors[distinct], create_rng(seed))
+        controls = pd.DataFrame(_estimate_geometry(sample, k)[1] for sample in islice(samples, control_count))
         summary |= controls.mean().add_prefix("gaussian_").to_dict()
     notes = []
     if len(distinct) < len(dataset):

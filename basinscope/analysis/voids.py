@@ -30,7 +30,7 @@ from basinscope.store.result_cache import get_or_compute_result
 
 VOIDS = Method(
     "voids",
-    version=3,
+    version=4,
     faulty_releases=RELEASES_BEFORE_0_3,
     title="Voids",
     description="Tests for a density minimum between each pair of groups.",
@@ -110,7 +110,8 @@ def _test_voids(dataset: Dataset, groups: Groups, seed: int) -> Result:
     is_void = rows["p_adjusted"] <= SIGNIFICANCE_LEVEL
     is_inconclusive = ~is_void & (rows[["size_a", "size_b"]].min(axis=1) < _MIN_CONCLUSIVE_SIZE)
     rows["verdict"] = np.select([is_void, is_inconclusive], ["void", "too small to tell"], "no void")
-    summary = {"by": groups.column, "groups": len(names), "pairs": len(rows), "voids": int(is_void.sum())}
+    summary = {"by": groups.column, "groups": len(names), "pairs": len(rows)}
+    summary |= {"tested_pairs": int((~is_inconclusive).sum()), "voids": int(is_void.sum())}
     notes = []
     if len(names) < 2:
         notes.append(

@@ -132,7 +132,7 @@ def layers(
     store: Store,
     layer: AllLayers = "all",
     k: Annotated[int | None, Option(help="The number of clusters.", show_default="the best of 2 to 10")] = None,
-    shuffles: Annotated[int, Option(help="Label permutations for p_shuffle. 0 disables it.")] = 1_000,
+    shuffles: Annotated[int, Option(help="Label permutations for p_shuffle, which noise passes too.")] = 0,
     draws: Annotated[int, Option(help="Gaussian null samples for p_null. 0 disables it.")] = 39,
     space: FullSpaceOption = None,
     **options: Unpack[_LayerScanOptions],

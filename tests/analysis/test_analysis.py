@@ -126,7 +126,7 @@ def test_principal_coordinates_match_sklearn(shape):
 def test_p_null_rejects_only_for_clusters_but_p_shuffle_also_for_noise():
     clustered, labels = make_clusters(3, width=200, std=4)
     noise = np.random.default_rng(0).standard_normal(clustered.shape)
-    result = basinscope.analyze_layers(np.stack([noise, clustered], axis=1))
+    result = basinscope.analyze_layers(np.stack([noise, clustered], axis=1), shuffles=1_000)
     noise_row, cluster_row = result.rows.to_dict("records")
     assert (cluster_row["k"], result.summary["best_layer"]) == (4, 1)
     assert cluster_row["silhouette"] == pytest.approx(silhouette_score(clustered, labels), abs=1e-5)

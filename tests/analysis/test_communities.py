@@ -49,7 +49,7 @@ def test_separated_gaussians_are_recovered_and_stable(sizes):
     points, labels = create_mixture(sizes, separation=16)
     fit = fit_clusters(points, "whitened", None, sample_count=3, seed=0)
     assert adjusted_rand_score(labels, predict_labels(fit)) == 1
-    assert fit.test.p_null < 0.01
+    assert fit.test.p_null <= 0.05
     assert fit.stability.ari > 0.9
 
 

@@ -1,7 +1,41 @@
 """Statistics of integer labels."""
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 import numpy as np
 from scipy.sparse import csr_array
+
+
+class Stability(NamedTuple):
+    ari: float
+    """The mean over the subsamples. NaN if there are none."""
+    jaccard_indices: np.ndarray
+    """Each cluster's mean Jaccard index with its best match in a subsample. NaN if none contains a member."""
+
+
+def measure_stability(
+    labels: np.ndarray, subsamples: Iterable[tuple[np.ndarray, np.ndarray]], is_included: np.ndarray | None = None
+) -> Stability:
+    """Compare `labels` with each subsample's `(rows, labels)`. The ARI covers the points of the mask `is_included`.
+
+    The label -1 is noise, which matches no cluster.
+    """
+    cluster_count, rand_indices = labels.max() + 1, []
+    jaccard_sums, subsample_counts = np.zeros(cluster_count), np.zeros(cluster_count)
+    for rows, actual in subsamples:
+        expected = labels[rows]
+        included = slice(None) if is_included is None else is_included[rows]
+        if len(expected[included]):
+            rand_indices.append(compute_adjusted_rand_index(expected[included], actual[included]))
+        overlaps = np.zeros((cluster_count + 1, actual.max() + 2))  # noise indexes the last row and column
+        np.add.at(overlaps, (expected, actual), 1)
+        sizes = overlaps.sum(axis=1)
+        jaccard_indices = overlaps / np.maximum(sizes[:, None] + overlaps.sum(axis=0) - overlaps, 1)
+        jaccard_sums += jaccard_indices[:-1, :-1].max(axis=1, initial=0)
+        subsample_counts += sizes[:-1] > 0
+    mean_ari = float(np.mean(rand_indices)) if rand_indices else np.nan
+    return Stability(mean_ari, jaccard_sums / np.where(subsample_counts, subsample_counts, np.nan))
 
 
 def compute_adjusted_rand_index(a: np.ndarray, b: np.ndarray) -> float:

@@ -1,4 +1,4 @@
-"""Principal components, Gaussian null samples, and UMAP."""
+"""Principal components and UMAP."""
 
 import warnings
 from collections.abc import Callable
@@ -12,7 +12,6 @@ from basinscope.analysis.algorithms.distances import PairwiseDistances
 from basinscope.analysis.algorithms.points import Points, compute_mean, to_dense
 from basinscope.core.errors import InputError
 
-MAX_GAUSSIAN_NULL_POINTS = 3_000
 _EXPLAINED_VARIANCE = 0.9
 _MAX_GRAM_POINTS = 3_000
 _UMAP_NEIGHBOR_COUNT = 15
@@ -71,23 +70,6 @@ def create_projector(points: Points, coordinates: np.ndarray) -> Callable[[Point
 
 def _project_points(axes: np.ndarray, origin: np.ndarray, points: Points) -> np.ndarray:
     return points @ axes - origin
-
-
-def estimate_population_variances(points: np.ndarray) -> np.ndarray:
-    """Shrink the sample eigenvalues toward their mean until their sum of squares is unbiased (Bai and Saranadasa).
-
-    The sample spectrum is overdispersed, so a Gaussian with that spectrum has other distances than the sample has.
-    """
-    dof, width = len(points) - 1, points.shape[1]
-    variances = compute_principal_variances(points)
-    deviations = np.pad(variances, (0, width - len(variances))) - (mean := variances.sum() / width)
-    squares = dof**2 / max(1, (dof + 2) * (dof - 1)) * (variances @ variances - variances.sum() ** 2 / dof)
-    return mean + deviations * np.sqrt(np.clip((squares - width * mean**2) / (deviations @ deviations or 1), 0, 1))
-
-
-def sample_gaussian_null(variances: np.ndarray, count: int, rng: np.random.Generator) -> PairwiseDistances:
-    """Sample `count` points from a Gaussian with these principal variances."""
-    return PairwiseDistances(rng.standard_normal((count, len(variances))) * np.sqrt(variances))
 
 
 def compute_umap_layout(distances: PairwiseDistances, rng: np.random.Generator) -> np.ndarray:

@@ -125,11 +125,6 @@ class Dataset:
         return self.untransformed if self.space in ("pca", "umap") else self
 
     @property
-    def supports_gaussian_null(self) -> bool:
-        """False if a Gaussian is no valid control: codes are sparse, and other spaces are normalized or projected."""
-        return not self.codes and self.space in ("raw", "standardized")
-
-    @property
     def feature_columns(self) -> dict[str, np.ndarray]:
         """The entry of `Result.arrays` that identifies the columns of its vectors."""
         return {} if self.features is None else {"features": self.features}

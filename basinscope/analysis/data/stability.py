@@ -5,13 +5,12 @@ from itertools import takewhile
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from scipy.special import betainc
 
 from basinscope.analysis.algorithms.clustering import ClusteringConfig
 from basinscope.analysis.algorithms.dbscan import NOISE
 from basinscope.analysis.algorithms.eps_scan import ScanStep
-from basinscope.analysis.algorithms.group_statistics import compute_adjusted_rand_index
+from basinscope.analysis.algorithms.group_statistics import measure_stability
 from basinscope.analysis.algorithms.sampling import sample_rows
 from basinscope.analysis.data.dataset import Dataset
 
@@ -41,18 +40,13 @@ def measure_resampling_stability(
     retention = betainc(min_samples, np.maximum(basin_sizes - min_samples + 1, 1), sample_size / len(dataset))
     is_evaluated = retention >= _MIN_RETENTION_PROBABILITY
     is_included = np.append(is_evaluated, True)[labels]  # NOISE indexes the appended value
-    rand_indices, jaccard_indices = [], []
-    for _ in range(subsample_count if sample_size > max(2, min_samples) and is_evaluated.any() else 0):
-        rows = sample_rows(len(dataset), sample_size, rng)
-        new_labels = _cluster_subsample(dataset, clustering, rows)
-        if (included := is_included[rows]).any():
-            rand_indices.append(compute_adjusted_rand_index(labels[rows][included], new_labels[included]))
-        counts = pd.crosstab(labels[rows], new_labels)
-        jaccard = counts / (counts.sum(axis=1).to_numpy()[:, None] + counts.sum().to_numpy() - counts)
-        jaccard_indices.append(jaccard.drop(columns=NOISE, errors="ignore").max(axis=1).fillna(0))
-    each_basin = pd.DataFrame(jaccard_indices).mean().reindex(range(len(basin_sizes))).astype(float).where(is_evaluated)
-    has_ari = rand_indices and 2 * basin_sizes[is_evaluated].sum() >= basin_sizes.sum()
-    return {"ari": float(np.mean(rand_indices)) if has_ari else None, "each_basin": each_basin.tolist()}
+    if sample_size <= max(2, min_samples) or not is_evaluated.any():
+        subsample_count = 0
+    subsamples = (sample_rows(len(dataset), sample_size, rng) for _ in range(subsample_count))
+    clusterings = ((rows, _cluster_subsample(dataset, clustering, rows)) for rows in subsamples)
+    ari, jaccard_indices = measure_stability(labels, clusterings, is_included)
+    has_ari = not np.isnan(ari) and 2 * basin_sizes[is_evaluated].sum() >= basin_sizes.sum()
+    return {"ari": ari if has_ari else None, "each_basin": np.where(is_evaluated, jaccard_indices, np.nan).tolist()}
 
 
 def _cluster_subsample(dataset: Dataset, clustering: ClusteringConfig, rows: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ def run_compass(study: BasinStudy) -> None:
 
 def run_layers(study: BasinStudy) -> None:
     findings, (store, toward, _) = study.findings, study.compass_groups
-    options: dict[str, Any] = {"where": toward, "seed": study.seed}
+    options: dict[str, Any] = {"where": toward, "seed": study.seed, "shuffles": 1_000}
     raw = findings.save_result("layers", basinscope.analyze_layers(store, progress=study.progress, **options))
     row = raw.rows.set_index("layer").loc[study.layer]
     claim = "The compass prompts cluster only weakly in raw states."
