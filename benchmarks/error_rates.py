@@ -6,9 +6,10 @@ Each cell is the count of p <= 0.05 over the count of tests. A split into basins
 import argparse
 import re
 import tempfile
-import time
 import zlib
+from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import cache, partial
 from pathlib import Path
 
@@ -213,7 +214,7 @@ TESTS: dict[str, Callable[[np.ndarray, np.ndarray | None, np.random.Generator], 
 }
 
 
-def is_applicable(test: str, shape: str) -> bool:
+def is_applicable(shape: str, test: str) -> bool:
     if shape == HORSESHOE:
         return test == "detours"
     if "codes" in shape:
@@ -239,16 +240,20 @@ def main() -> None:
     parser.add_argument("--tests", nargs="+", choices=TESTS, default=list(TESTS))
     parser.add_argument("--stores", type=Path, help="a directory that keeps the captured activations between runs")
     parser.add_argument("--seed", type=int, default=2028)
-    options, rows = parser.parse_args(), []
-    with tempfile.TemporaryDirectory() as directory:
+    parser.add_argument("--jobs", type=int, default=1, help="processes. Set OMP_NUM_THREADS=1 for more than one")
+    options, rows = parser.parse_args(), defaultdict(dict)
+    with tempfile.TemporaryDirectory() as directory, ProcessPoolExecutor(options.jobs) as pool:
+        futures = {}
         for shape, sample in (SHAPES | list_activation_shapes(options.stores or Path(directory))).items():
-            tests = [test for test in options.tests if is_applicable(test, shape)]
-            if tests and re.search(options.shapes, shape):
-                rows.append({"dataset": shape})
-                for test in tests:
-                    rows[-1] |= measure_shape(shape, sample, test, options.draws, options.seed)
-                print(rows[-1], f"{time.process_time():.0f} s of CPU time", flush=True)
-    show(pd.DataFrame(rows).fillna("").to_dict("records"))
+            if re.search(options.shapes, shape):
+                sample(np.random.default_rng())  # captures the activations once, before the workers read them
+                for test in filter(partial(is_applicable, shape), options.tests):
+                    futures[pool.submit(measure_shape, shape, sample, test, options.draws, options.seed)] = shape
+                    rows[shape]["dataset"] = shape
+        for future in as_completed(futures):
+            rows[futures[future]] |= future.result()
+            print(futures[future], future.result(), flush=True)
+    show(pd.DataFrame(rows.values()).fillna("").to_dict("records"))
 
 
 if __name__ == "__main__":
