@@ -30,7 +30,6 @@ class SessionSae:
         store, files = session.store, self.files
         width = store.get_width(store.resolve_site("heads")) if files.site == "heads" else store.width
         files.require_compatible(width, store.provenance, allow_other_model=allow_other_model)
-        files.require_bos(store.tokens, store.manifest.options)
         if any(files.has_name_collision(codes.sae, codes.layer, codes.fingerprint) for codes in store.manifest.codes):
             raise InputError(
                 f"The store's codes come from another SAE named {files.name!r}, so their feature indices differ. "
@@ -39,6 +38,8 @@ class SessionSae:
         if is_imported(store):
             provenance = session.describe_model()["provenance"]
             files.require_compatible(width, provenance, allow_other_model=allow_other_model)
+        else:
+            files.require_bos(store.tokens, store.manifest.options)
 
     @property
     def component(self) -> Component:

@@ -84,7 +84,8 @@ def sae_encode(
     for files in saes:
         width = reader.get_width(reader.resolve_site(files.site))
         files.require_compatible(width, reader.provenance, allow_other_model=allow_other_model)
-        files.require_bos(reader.tokens, reader.manifest.options)
+        if reader.manifest.token_count:  # imported vectors have no tokens
+            files.require_bos(reader.tokens, reader.manifest.options)
     with require_model_extra():
         from basinscope.model.devices import choose_device
     device = device if current_cluster.get() else choose_device(device)

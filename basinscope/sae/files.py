@@ -175,8 +175,8 @@ class SaeFiles:
     def require_bos(self, tokens: TokenTable, options: Mapping[str, Any]) -> None:
         """Refuse prompts without BOS, if the SAE was trained with it. `options` are those of their capture."""
         has_setting = self._weights_path.name not in CONVERTERS
-        if not (has_setting and self._metadata.get("prepend_bos") and len(tokens.ids)) or options.get("chat"):
-            return  # imported vectors have no tokens, and a chat template decides the first token
+        if not (has_setting and self._metadata.get("prepend_bos")) or options.get("chat"):
+            return  # a chat template decides the first token
         _, rows = np.unique(tokens.ids[tokens.offsets[:-1]], return_index=True)
         if not all(_BOS_TEXT.fullmatch(tokens.get_token_texts(row)[0]) for row in rows):
             raise InputError(
