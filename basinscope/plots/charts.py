@@ -5,6 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 from matplotlib.ticker import MaxNLocator
 
+from basinscope.analysis.algorithms.sampling import SIGNIFICANCE_LEVEL
 from basinscope.core.layers import get_layer_depth
 from basinscope.core.result import Result
 from basinscope.plots.style import COLORS, GRAY, add_legend_below
@@ -17,8 +18,8 @@ def draw_layers(panel: SubFigure, result: Result) -> None:
     silhouettes, p_null = rows["silhouette"].to_numpy(float), rows["p_null"].to_numpy(float)
     top.plot(layers, silhouettes, color=COLORS[0], linewidth=1)
     categories = [
-        ("separate clusters (p_null ≤ 0.05)", p_null <= 0.05, COLORS[0]),
-        ("consistent with a unimodal distribution", p_null > 0.05, "white"),
+        (f"separate clusters (p_null ≤ {SIGNIFICANCE_LEVEL})", p_null <= SIGNIFICANCE_LEVEL, COLORS[0]),
+        ("consistent with a unimodal distribution", p_null > SIGNIFICANCE_LEVEL, "white"),
         ("not tested", np.isnan(p_null), GRAY),
     ]
     for label, mask, fill in categories:

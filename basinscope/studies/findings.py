@@ -17,8 +17,6 @@ from basinscope.core.result import Result, to_jsonable
 from basinscope.store.reader import StoreReader
 from basinscope.store.schema.checksums import compute_checksum
 
-SIGNIFICANCE_LEVEL = 0.05
-
 _NUMERIC_COLUMNS = ["published", "measured", "low", "high", "control"]
 _COLUMNS = ["experiment", "quantity", *_NUMERIC_COLUMNS, "status", "claim", "verdict", "rule"]
 _VERDICTS = {True: "holds", False: "does not hold", None: "cannot tell"}

@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 
 import basinscope
+from basinscope.analysis.algorithms.sampling import SIGNIFICANCE_LEVEL
 from basinscope.core.layers import get_layer_depth
 from basinscope.studies.basins.context import BasinStudy
-from basinscope.studies.findings import SIGNIFICANCE_LEVEL, is_at_most
+from basinscope.studies.findings import is_at_most
 
 _MAX_DECODED_PROMPTS = 200
 _CLAMP_FACTORS = {"zero": 0, "mild clamp": 2, "strong clamp": 8}

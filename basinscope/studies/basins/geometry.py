@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 import basinscope
+from basinscope.analysis.algorithms.sampling import SIGNIFICANCE_LEVEL
 from basinscope.studies.basins.context import BasinStudy
-from basinscope.studies.findings import SIGNIFICANCE_LEVEL, is_at_least, is_at_most
+from basinscope.studies.findings import is_at_least, is_at_most
 
 
 def run_compass(study: BasinStudy) -> None:

@@ -5,9 +5,10 @@ import numpy as np
 import pandas as pd
 
 import basinscope
+from basinscope.analysis.algorithms.sampling import SIGNIFICANCE_LEVEL
 from basinscope.core.errors import InputError
 from basinscope.studies.basins.context import BasinStudy
-from basinscope.studies.findings import SIGNIFICANCE_LEVEL, is_at_most
+from basinscope.studies.findings import is_at_most
 
 _PAIRS_PER_KIND = 10
 _MIN_SIGNED_RANK_PAIRS = 5  # with fewer, no outcome reaches the significance level

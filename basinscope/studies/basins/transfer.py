@@ -3,8 +3,9 @@
 import pandas as pd
 
 import basinscope
+from basinscope.analysis.algorithms.sampling import SIGNIFICANCE_LEVEL
 from basinscope.studies.basins.context import BasinStudy
-from basinscope.studies.findings import SIGNIFICANCE_LEVEL, is_at_least, is_at_most
+from basinscope.studies.findings import is_at_least, is_at_most
 
 _CLAIMS = {
     "cka": "Both models arrange the prompts alike.",
