@@ -14,6 +14,7 @@ import numpy as np
 
 from basinscope.core.errors import InputError
 from basinscope.model.chat_template import ChatRenderer, Messages, TemplateSource
+from basinscope.model.prefixes import TokenizedText, tokenize_prefix_once
 from basinscope.prompts.conversations import SYSTEM_COLUMNS
 from basinscope.prompts.fields import FieldTemplate, decode_json, resolve_field
 
@@ -22,9 +23,6 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 _BATCH_SIZE = 1_024
-
-type TokenizedText = tuple[list[int], np.ndarray]
-"""A text's token ids, and the int32 character offset at which each token ends."""
 
 
 class TokenizerLike(Protocol):
@@ -157,10 +155,15 @@ def tokenize_batch(tokenizer: Tokenizer, texts: list[str], add_special_tokens: b
     """Tokenize `texts` on all cores, without the padding or truncation that a tokenizer.json may configure."""
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    return [
-        (encoding.ids, np.fromiter(map(itemgetter(1), encoding.offsets), np.int32, len(encoding)))
-        for encoding in tokenizer.encode_batch(texts, add_special_tokens=add_special_tokens)
-    ]
+
+    def tokenize(texts: list[str]) -> list[TokenizedText]:
+        return [
+            (encoding.ids, np.fromiter(map(itemgetter(1), encoding.offsets), np.int32, len(encoding)))
+            for encoding in tokenizer.encode_batch(texts, add_special_tokens=add_special_tokens)
+        ]
+
+    is_joinable = type(tokenizer.model).__name__ == "BPE" and not add_special_tokens
+    return tokenize_prefix_once(tokenize, texts) if is_joinable else tokenize(texts)
 
 
 def create_renderer(model: TokenizerLike, formatting: PromptFormat, chat_time: datetime | None = None) -> ChatRenderer:
