@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from common import MODELS, Row, get_data_path
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegressionCV
 from sklearn.metrics import balanced_accuracy_score
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
@@ -33,7 +34,8 @@ def score_with_scikit_learn(store: basinscope.Store, column: str, folds: np.ndar
     """Each layer's held-out accuracy. Unlike `analyze probe`, this runs no control."""
     labels, split = store.prompts[column].to_numpy(object), PredefinedSplit(folds)
     pipeline = make_pipeline(StandardScaler(), LogisticRegressionCV(class_weight="balanced"))
-    with warnings.catch_warnings(action="ignore"):
+    # The peer is timed with its defaults, which stop at 100 iterations for the weakest penalties.
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         return [
             balanced_accuracy_score(labels, cross_val_predict(pipeline, store.vectors(layer), labels, cv=split))
             for layer in store.layers

@@ -66,7 +66,7 @@ def refine_brackets(compute_margins: MarginFunction, brackets: np.ndarray, toler
         return np.where(abs(margins) <= 1e-30, np.where(margins < 0, -1, 1), scaled_margins)
 
     tolerances = {"xatol": tolerance, "fatol": _MARGIN_TOLERANCE}
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore"):  # scipy bisects where its test for an interpolation step gives NaN
         root = find_root(compute_scaled_margins, (0.0, 1.0), args=(np.arange(len(brackets)),), tolerances=tolerances)
     (left, right), (left_margins, right_margins) = root.bracket, root.f_bracket
     return lower + (left + (right - left) * left_margins / (left_margins - right_margins)) * (upper - lower)

@@ -51,8 +51,10 @@ def apply_adapter(network: Any, adapter: LoraCheckpoint) -> Any:
 
     config, tensors = _read_adapter(adapter)
     peft_model = _attach_adapter(network, adapter, config, tensors, torch_device="cpu")
-    # Quantizing the sum would round away most of the adapter, and a layer may have no bias to add `lora_bias` to.
-    if getattr(network, "is_quantized", False) or config.lora_bias:
+    # Quantizing the sum would round away most of the adapter, an offloaded weight cannot be untied, and a layer may
+    # have no bias to add `lora_bias` to.
+    is_offloaded = any(parameter.is_meta for parameter in network.parameters())
+    if getattr(network, "is_quantized", False) or is_offloaded or config.lora_bias:
         return peft_model.get_base_model()
     # Merging writes into a weight, and the adapter was trained with the other users of a tied weight unchanged.
     targets = {layer.get_base_layer() for layer in network.modules() if isinstance(layer, BaseTunerLayer)}

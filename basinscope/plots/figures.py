@@ -30,7 +30,7 @@ def draw_figure(result: Result, path: str | Path | IO[bytes] | None, dpi: int = 
     if method.overview_plot and len(layer_results) > 1:
         plots.insert(0, (method.load_overview_plot(), result))
     with matplotlib.rc_context(RC_PARAMS), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # `apply_fallback_fonts` says so in the figure
         figure = Figure(figsize=(10, DEFAULT_PANEL_HEIGHT * len(plots)), layout="constrained")
         if len(drawn_results) < len(layer_results):
             figure.suptitle(f"Panels for {len(drawn_results)} of {len(layer_results)} layers")

@@ -107,7 +107,7 @@ def compute_valley_p_value(positions: np.ndarray, low: float, high: float) -> fl
     left = np.where(last_starts >= 0, np.take_along_axis(before, np.maximum(last_starts, 0), axis=1), np.inf)
     p_values = []
     for flank_widths, spacing_count in (left, starts), (after[:, ends], len(positions) - 1 - ends):
-        with np.errstate(invalid="ignore"):
+        with np.errstate(invalid="ignore"):  # an absent flank or tied points give NaN, which becomes a p-value of 1
             p_value = betainc(flank_sizes[:, None], valley_sizes, flank_widths / (flank_widths + valley_widths))
         # Bonferroni correction: each flank is the narrowest of about `spacing_count / flank_size` intervals.
         p_values.append(np.nan_to_num(p_value * spacing_count / flank_sizes[:, None], nan=1).min(axis=0))

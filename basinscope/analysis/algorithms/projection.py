@@ -84,7 +84,8 @@ def compute_umap_layout(distances: PairwiseDistances, rng: np.random.Generator) 
     # UMAP counts each point as its own first neighbor.
     neighbors = np.column_stack([np.arange(len(distinct)), indices]), np.pad(lengths, ((0, 0), (1, 0)))
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # it warns about the seed and the missing search index
+        # Without TensorFlow and a search index, only ParametricUMAP and `transform` are unavailable.
+        warnings.filterwarnings("ignore", r"Tensorflow not installed|precomputed_knn\[2\]")
         from umap import UMAP
 
         umap = UMAP(neighbor_count, precomputed_knn=neighbors, random_state=int(rng.integers(2**31)), n_jobs=1)

@@ -19,7 +19,7 @@ def compute_silhouettes(distances: PairwiseDistances, labelings: Sequence[np.nda
         sums = (block @ one_hot.reshape(len(distances), -1)).reshape(len(rows), cluster_count, labeling_count)
         membership = one_hot[rows]
         cluster_sizes = np.einsum("pcl,cl->pl", membership, sizes)
-        with np.errstate(divide="ignore", invalid="ignore"):
+        with np.errstate(divide="ignore", invalid="ignore"):  # for singletons and empty clusters, which are masked
             within = np.einsum("pcl,pcl->pl", membership, sums) / (cluster_sizes - 1)
             nearest = np.where((membership > 0) | (sizes == 0), np.inf, sums / sizes).min(axis=1)
             scores = (nearest - within) / np.maximum(nearest, within)

@@ -1,6 +1,5 @@
 """A classifier of the prompts' words alone, as the baseline that a probe has to beat."""
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -37,11 +36,11 @@ def predict_from_text(
 
 
 def _classify_by_svm(features: csr_array, labels: np.ndarray, test_features: csr_array) -> np.ndarray:
-    from sklearn.exceptions import ConvergenceWarning
     from sklearn.svm import LinearSVC
 
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        return LinearSVC(class_weight="balanced", random_state=0).fit(features, labels).predict(test_features)
+    # A rare class has a large weight, with which the solver can need more than its default of 1,000 iterations.
+    classifier = LinearSVC(class_weight="balanced", max_iter=100_000, random_state=0)
+    return classifier.fit(features, labels).predict(test_features)
 
 
 def _classify_by_centroid(features: csr_array, labels: np.ndarray, test_features: csr_array) -> np.ndarray:

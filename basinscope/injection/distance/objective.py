@@ -44,7 +44,7 @@ class Objective:
 
     def transform_values(self, values: np.ndarray) -> np.ndarray:
         """Convert values of the metric. One outside the interior of its range gives NaN or infinity."""
-        with np.errstate(all="ignore"):
+        with np.errstate(divide="ignore", invalid="ignore"):
             if self._is_probability:
                 return np.log(values) - np.log1p(-values)
             return np.where(values > 0, np.sqrt(values), np.nan) if self.is_flat_at_zero else values

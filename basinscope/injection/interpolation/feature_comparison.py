@@ -21,7 +21,7 @@ def rank_features_by_separation(features: np.ndarray, codes_a: np.ndarray, codes
     """Sort by the magnitude of `separation`, which is 1 for a feature that is always higher in `codes_a`."""
     from scipy.stats import mannwhitneyu
 
-    with np.errstate(all="ignore"):
+    with np.errstate(divide="ignore", invalid="ignore"):  # the unused p-value of a constant feature is 0 / 0
         auc = mannwhitneyu(codes_a, codes_b, method="asymptotic").statistic / (len(codes_a) * len(codes_b))
     separation, mean_a, mean_b = 2 * auc - 1, codes_a.mean(axis=0), codes_b.mean(axis=0)
     rows = pd.DataFrame({"feature": features, "separation": separation, "mean_a": mean_a, "mean_b": mean_b})

@@ -146,7 +146,7 @@ def _resolve_layers(layer: LayerChoice | None, layer_count: int) -> list[Layer]:
 
 
 def _read_finite_block(arrays: Sequence[np.ndarray], rows: range) -> np.ndarray:
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore"):  # an overflow gives infinity, which is refused below
         block = np.concatenate([array[rows.start : rows.stop] for array in arrays], axis=1, dtype=np.float32)
     is_finite = np.isfinite(block).all(axis=(1, 2))
     if not is_finite.all():
