@@ -18,6 +18,7 @@ from basinscope.analysis.data.dataset import Dataset
 from basinscope.analysis.data.pipeline import analyze_each_layer, load_dataset
 from basinscope.analysis.data.selection import MAX_POINTS, Selection
 from basinscope.analysis.data.sources import DataSource, find_matching_layer, get_model_name, open_source
+from basinscope.analysis.probes.folds import plan_folds
 from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError, require_at_least
 from basinscope.core.layers import LayerChoice, Site
@@ -32,8 +33,8 @@ from basinscope.store.schema.checksums import compute_checksum
 
 COMPARISON = Method(
     "comparison",
-    version=4,
-    faulty_releases=RELEASES_BEFORE_0_3,
+    version=5,
+    faulty_releases=(*RELEASES_BEFORE_0_3, "0.3.0"),
     title="Across models",
     description="Similarity of two models' representations of the same prompts.",
     report_order=130,
@@ -193,7 +194,7 @@ def _compare_datasets(
         raise InputError("One store's vectors are all equal at this layer. Choose another --layer or --other-layer.")
     basins, other_basins = a.basins.labels[first.point_indices][rows], b.basins.labels[second.point_indices][other_rows]
     labels = basins if by is None else resolve_groups(first, by).labels[first.point_indices][rows]
-    alignment = ProcrustesAlignment(x, y, rng)
+    alignment = ProcrustesAlignment(x, y, plan_folds(first.prompts.iloc[rows], x, labels, rng))
     has_classes = (np.bincount(labels[labels != NOISE]) > 1).sum() > 1
     has_basins = min(basins.max(), other_basins.max()) > 0
     measures: dict[str, SimilarityFunction | None] = {

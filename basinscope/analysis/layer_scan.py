@@ -10,10 +10,9 @@ import pandas as pd
 
 from basinscope.analysis.algorithms.dbscan import NOISE
 from basinscope.analysis.algorithms.distances import PairwiseDistances
-from basinscope.analysis.algorithms.group_statistics import build_averaging_matrix, compute_adjusted_rand_index
+from basinscope.analysis.algorithms.group_statistics import compute_adjusted_rand_index
 from basinscope.analysis.algorithms.kmeans import fit_kmeans
-from basinscope.analysis.algorithms.nearest_centroid import compute_nearest_centroid_accuracy, compute_squared_distances
-from basinscope.analysis.algorithms.points import Points
+from basinscope.analysis.algorithms.nearest_centroid import compute_nearest_centroid_accuracy
 from basinscope.analysis.algorithms.projection import compute_principal_coordinates, count_main_components
 from basinscope.analysis.algorithms.sampling import (
     SIGNIFICANCE_LEVEL,
@@ -29,6 +28,7 @@ from basinscope.analysis.data.null_samples import compute_space_distances, itera
 from basinscope.analysis.data.pipeline import iterate_datasets, load_dataset, merge_layer_results
 from basinscope.analysis.data.selection import MAX_POINTS, Selection
 from basinscope.analysis.data.sources import DataSource, open_source
+from basinscope.analysis.probes.folds import plan_folds
 from basinscope.core.cluster import current_cluster
 from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError, require_at_least
@@ -46,7 +46,7 @@ from basinscope.store.result_cache import get_or_compute_result
 LAYERS = Method(
     "layers",
     version=6,
-    faulty_releases=RELEASES_BEFORE_0_3,
+    faulty_releases=(*RELEASES_BEFORE_0_3, "0.3.0"),
     title="Layers",
     description="Cluster quality per layer. p_null tests against unimodal data.",
     report_order=30,
@@ -189,7 +189,7 @@ def _scan_layer(
     row = {"k": None, "silhouette": np.nan, "p_shuffle": np.nan, "p_null": np.nan, "sizes": [len(dataset)]}
     row["components_90"] = count_main_components(distances.points) if distinct_count > 1 else 0
     if groups:
-        row["group_accuracy"] = _compute_group_accuracy(distances.points, groups.labels[dataset.point_indices])
+        row["group_accuracy"] = _compute_group_accuracy(dataset, groups.labels[dataset.point_indices], seed)
     if dataset.codes:
         row["active_features"] = (dataset.untransformed.vectors != 0).sum() / len(dataset)
     if distinct_count < (k or 2):
@@ -218,13 +218,14 @@ def _scan_layer(
     return Result(LAYERS.name, pd.DataFrame([row]), {"notes": notes}, arrays={"labels": labels, "indices": indices})
 
 
-def _compute_group_accuracy(points: Points, labels: np.ndarray) -> float:
+def _compute_group_accuracy(dataset: Dataset, labels: np.ndarray, seed: int) -> float:
     is_labeled, labels = labels != NOISE, labels.copy()
     labels[is_labeled], present_labels = pd.factorize(labels[is_labeled])  # a sample may lack some groups
     if not 1 < len(present_labels) <= _MAX_CLASSIFIED_GROUPS:
         return np.nan
-    centroids = build_averaging_matrix(labels, len(present_labels)) @ points
-    return compute_nearest_centroid_accuracy(compute_squared_distances(points, centroids), labels, leave_one_out=True)
+    points = dataset.distances.points
+    folds = plan_folds(dataset.prompts, points, labels, create_rng(seed))
+    return compute_nearest_centroid_accuracy(points, points, labels, folds)
 
 
 def _find_best_clustering(

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from basinscope.analysis.algorithms.sampling import SIGNIFICANCE_LEVEL
 from basinscope.analysis.centroids import analyze_centroids
 from basinscope.analysis.data.current_basins import analyze_current_basins, describe_clustering
 from basinscope.analysis.detours import analyze_detours
@@ -19,7 +20,10 @@ MIN_PROMPTS = 10
 _MAX_CARDS = 12
 _MAX_VOID_GROUPS = 200
 _SELECTION_PARAMETERS = ("layer", "tokens", "site", "space", "sae", "where", "seed", "max_points", "keep_outliers")
-_SIGNIFICANCE_LEVEL = 0.05
+_CLUSTER_TEST_FINDINGS = {
+    "modularity": "Their modularity is higher than that of unstructured data",
+    "valley": "A valley in density separates some of these clusters from the rest",
+}
 
 
 @dataclass
@@ -78,11 +82,11 @@ def build_cluster_headline(clusters: Result, column: str) -> Headline:
     ]
     if (p_null := summary["p_null"]) is None:
         sentences.append("The clusters were not tested against a null distribution.")
+    elif len(groups) == 1:
+        sentences.append(f"No split of them is better than one of unstructured data ({_format_p_value(p_null)}).")
     else:
-        outcome = "is higher than" if len(groups) > 1 else "is not significantly higher than"
-        sentences.append(f"Their modularity {outcome} that of unstructured data ({_format_p_value(p_null)}).")
-        if len(groups) > 1:
-            sentences += _describe_controls(summary["resampled_ari"], summary["explained_by_form"], "clusters")
+        sentences.append(f"{_CLUSTER_TEST_FINDINGS[summary['p_null_test']]} ({_format_p_value(p_null)}).")
+        sentences += _describe_controls(summary["resampled_ari"], summary["explained_by_form"], "clusters")
     if (ari := summary.get("ari_with_groups")) is not None:
         compared = escape_control_characters(summary.get("by") or "group", 60)
         sentences.append(f"Their agreement with the column {compared} is {ari:.2f} (ARI).")
@@ -122,7 +126,7 @@ def _describe_valley_test(p_value: float | None) -> list[str]:
     if p_value is None:
         return []
     qualifier = f"({_format_p_value(p_value)}, corrected for finding the basins in the same data)"
-    if p_value <= _SIGNIFICANCE_LEVEL:
+    if p_value <= SIGNIFICANCE_LEVEL:
         return [f"A valley in density separates some of these basins from the rest {qualifier}."]
     return [f"These basins may be fragments of one cluster: no valley is significant {qualifier}."]
 
@@ -131,7 +135,13 @@ def _describe_voids(store: StoreReader, group_count: int, noun: str, options: di
     if group_count > _MAX_VOID_GROUPS:
         return []
     summary = analyze_voids(store, **options).summary
-    return [f"There is a void between {summary['voids']:,} of the {format_count(summary['pairs'], 'pair')} of {noun}."]
+    tested_count, untested_count = summary["tested_pairs"], summary["pairs"] - summary["tested_pairs"]
+    if not tested_count:
+        return [f"The {noun} are too small to test for voids between them."]
+    finding = f"There is a void between {summary['voids']:,} of the {format_count(tested_count, 'pair')} of {noun}"
+    if untested_count:
+        finding += f" that could be tested. The {noun} are too small in {format_count(untested_count, 'other pair')}"
+    return [f"{finding}."]
 
 
 def _describe_detours(store: StoreReader, noun: str, options: dict[str, Any]) -> list[str]:

@@ -43,6 +43,14 @@ def test_direction_is_scored_on_the_folds_of_the_probe(pairs):
     assert 0.55 < actual == pytest.approx(balanced_accuracy_score(labels, predictions))
 
 
+def test_layers_and_compare_keep_contrast_pairs_in_one_fold(pairs):
+    expected = basinscope.analyze_direction(pairs, "label=1", "label=0").summary["held_out_accuracy"]
+    rows = basinscope.analyze_layers(pairs, by="label", shuffles=0, draws=0).rows
+    assert rows["group_accuracy"].tolist() == [pytest.approx(expected)]
+    rows = basinscope.analyze_compare(pairs, pairs, by="label", draws=0).rows.set_index("measure")
+    assert rows["value"]["probe_transfer"] >= 0.5
+
+
 def test_group_by_selects_the_folds_of_a_direction(cli, pairs, tmp_path):
     labels, split = pairs.prompts["label"].to_numpy(int), PredefinedSplit(pairs.prompts["fold"].to_numpy(int))
     expected = (cross_val_predict(NearestCentroid(), pairs.vectors(0), labels, cv=split) == labels).mean()

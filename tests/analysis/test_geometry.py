@@ -12,7 +12,7 @@ from sklearn.cluster import HDBSCAN, KMeans
 from sklearn.datasets import make_blobs, make_swiss_roll
 from sklearn.decomposition import PCA
 from sklearn.metrics import adjusted_rand_score, balanced_accuracy_score
-from sklearn.model_selection import LeaveOneOut, cross_val_predict
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.neighbors import NearestCentroid, NearestNeighbors, kneighbors_graph
 
 import basinscope
@@ -297,11 +297,14 @@ def test_two_class_probe_transfer_is_significant_for_a_rotated_copy():
     assert (basinscope.analyze_compare(points, embed_isometrically(points)).rows["p_value"] == 0.01).all()
 
 
-def test_group_accuracy_matches_sklearn_leave_one_out_nearest_centroid(tmp_path):
+def test_group_accuracy_matches_sklearn_nearest_centroid(tmp_path):
     points, labels = make_blobs([30, 20, 6], 10, cluster_std=8, random_state=0)
     layers = [default_rng(0).permutation(points), points]
-    result = basinscope.analyze_layers(create_labeled_store(tmp_path, np.stack(layers, axis=1), labels), draws=0)
-    predictions = [cross_val_predict(NearestCentroid(), layer, labels, cv=LeaveOneOut()) for layer in layers]
+    store = tmp_path / "s"
+    basinscope.import_vectors(np.stack(layers, axis=1), store, prompts=pd.DataFrame({"group": labels}))
+    result = basinscope.analyze_layers(store, draws=0)
+    split = PredefinedSplit(basinscope.analyze_probe(store, "group").arrays["folds"])
+    predictions = [cross_val_predict(NearestCentroid(), layer, labels, cv=split) for layer in layers]
     expected = [balanced_accuracy_score(labels, predicted) for predicted in predictions]
     assert result.rows["group_accuracy"].tolist() == pytest.approx(expected)
     assert result.summary["best_layer_for_groups"] == np.argmax(expected) == 1

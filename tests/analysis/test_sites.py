@@ -95,7 +95,7 @@ def test_head_figure_shows_each_accuracy(site_store):
 def test_best_head_for_random_labels_is_reported_as_chance(site_store):
     result = basinscope.analyze_probe(site_store, "random", per_head=True)
     assert result.summary["accuracy"] > 0.6
-    assert result.summary["notes"][-1].endswith("the probe does not clearly beat chance.")
+    assert result.summary["notes"][-1].endswith("the probe's accuracy does not clearly beat chance.")
 
 
 @pytest.mark.parametrize("options", [{"site": "mlp"}, {"name": "d"}, {"space": "codes"}])

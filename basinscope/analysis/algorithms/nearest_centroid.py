@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from basinscope.analysis.algorithms.group_statistics import build_averaging_matrix
 from basinscope.analysis.algorithms.points import Points, compute_squared_norms, to_dense
 
 
@@ -12,16 +13,21 @@ def compute_squared_distances(points: Points, centroids: Points) -> np.ndarray:
 
 
 def compute_nearest_centroid_accuracy(
-    squared_distances: np.ndarray, labels: np.ndarray, *, leave_one_out: bool
+    points: Points, test_points: Points, labels: np.ndarray, folds: np.ndarray
 ) -> float:
-    """Return the balanced accuracy, from each point's squared distances to the centroids. Negative labels are ignored.
+    """Return the balanced accuracy on `test_points`, each against the centroids of the other folds' `points`.
 
-    Pass `leave_one_out` if the centroids are the means of these points. Classes of one point are then not scored.
+    A row is not scored if its label is negative, or occurs in no other fold.
     """
-    squared_distances, labels = squared_distances[labels >= 0], labels[labels >= 0]
-    sizes = np.bincount(labels)
-    if leave_one_out:  # removing a point from a mean of n scales its distance to that mean by n / (n - 1)
-        squared_distances[np.arange(len(labels)), labels] *= (sizes / np.maximum(sizes - 1, 1))[labels] ** 2
-    is_scored = sizes >= (2 if leave_one_out else 1)
-    correct_counts = np.bincount(labels, squared_distances.argmin(axis=1) == labels)
-    return float((correct_counts[is_scored] / sizes[is_scored]).mean()) if is_scored.any() else np.nan
+    label_count = labels.max() + 1
+    scored_counts, correct_counts = np.zeros((2, label_count))
+    for fold in np.unique(folds):
+        averaging = build_averaging_matrix(np.where(folds == fold, -1, labels), label_count)
+        is_fitted = averaging.sum(axis=1) > 0
+        rows = np.flatnonzero((folds == fold) & (labels >= 0) & is_fitted[labels])
+        squared_distances = compute_squared_distances(test_points[rows], averaging @ points)
+        predictions = np.where(is_fitted, squared_distances, np.inf).argmin(axis=1)
+        scored_counts += np.bincount(labels[rows], minlength=label_count)
+        correct_counts += np.bincount(labels[rows], predictions == labels[rows], label_count)
+    is_scored = scored_counts > 0
+    return float((correct_counts[is_scored] / scored_counts[is_scored]).mean()) if is_scored.any() else np.nan

@@ -5,12 +5,10 @@ from collections.abc import Callable
 import numpy as np
 from scipy.linalg import orthogonal_procrustes
 
-from basinscope.analysis.algorithms.group_statistics import build_averaging_matrix
-from basinscope.analysis.algorithms.nearest_centroid import compute_nearest_centroid_accuracy, compute_squared_distances
+from basinscope.analysis.algorithms.nearest_centroid import compute_nearest_centroid_accuracy
 from basinscope.analysis.algorithms.projection import compute_main_components
 
 _MAX_COMPONENTS = 32
-_FOLD_COUNT = 5
 
 SimilarityFunction = Callable[[np.ndarray], float]
 """Takes `order`, which pairs row i of `x` with row `order[i]` of `y`."""
@@ -24,12 +22,11 @@ def create_linear_cka(x: np.ndarray, y: np.ndarray) -> SimilarityFunction:
 class ProcrustesAlignment:
     """Rotates and scales the principal components of `y` onto those of `x`, with cross-validation."""
 
-    def __init__(self, x: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> None:
+    def __init__(self, x: np.ndarray, y: np.ndarray, folds: np.ndarray) -> None:
         # With as many dimensions as prompts, a rotation fits any pairing.
         self.component_count = min(_MAX_COMPONENTS, len(x) // 4, x.shape[1], y.shape[1])
         self._x, self._y = (compute_main_components(points, self.component_count) for points in (x, y))
-        folds = rng.permutation(len(x)) % _FOLD_COUNT
-        self._test_masks = [folds == fold for fold in range(_FOLD_COUNT)]
+        self._folds, self._test_masks = folds, [folds == fold for fold in np.unique(folds)]
 
     def compute_explained_variance(self, order: np.ndarray) -> float:
         """Return the fraction of the held-out variance of `x` that the aligned `y` explains."""
@@ -38,12 +35,7 @@ class ProcrustesAlignment:
     def compute_probe_accuracy(self, labels: np.ndarray, order: np.ndarray) -> float:
         """Return the balanced accuracy of a nearest-centroid classifier of `x` on the aligned, held-out `y`."""
         aligned = self._align_rows(order, match_variance=True)
-        squared_distances = np.empty((len(labels), labels.max() + 1))
-        for is_test in self._test_masks:
-            averaging = build_averaging_matrix(labels[~is_test], labels.max() + 1)
-            fold_distances = compute_squared_distances(aligned[is_test], averaging @ self._x[~is_test])
-            squared_distances[is_test] = np.where(averaging.sum(axis=1) > 0, fold_distances, np.inf)
-        return compute_nearest_centroid_accuracy(squared_distances, labels, leave_one_out=False)
+        return compute_nearest_centroid_accuracy(self._x, aligned, labels, self._folds)
 
     def _align_rows(self, order: np.ndarray, *, match_variance: bool = False) -> np.ndarray:
         aligned = np.empty_like(self._x)

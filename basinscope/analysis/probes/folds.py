@@ -1,6 +1,7 @@
 """Stratified cross-validation folds that keep related rows together."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -55,6 +56,18 @@ def merge_neighbor_groups(groups: np.ndarray, texts: pd.Series, labels: np.ndarr
     group_counts = pd.Series(merged[groups[training_rows]]).groupby(labels[training_rows]).transform("nunique")
     is_reverted = np.isin(merged, merged[groups[training_rows[group_counts < MIN_FOLDS]]])
     return np.where(is_reverted, unmerged, merged)[groups]
+
+
+def plan_folds(prompts: pd.DataFrame, points: Points, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each row's fold by a probe's default rules, stratified by `labels`. Negative labels form one more stratum.
+
+    With too few distinct texts to fill `MIN_FOLDS`, as in a store with a placeholder text, rows are independent.
+    """
+    strata = np.unique(labels, return_inverse=True)[1]
+    groups = find_dependent_rows(prompts, None, partial(compute_row_checksums, points))
+    if groups.max() + 1 < MIN_FOLDS:
+        return assign_folds(strata, np.arange(len(strata)), MAX_FOLDS, rng)
+    return assign_folds(strata, merge_neighbor_groups(groups, get_full_texts(prompts), strata), MAX_FOLDS, rng)
 
 
 def find_groups(key_columns: Sequence[Sequence[object]]) -> np.ndarray:

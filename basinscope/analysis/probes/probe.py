@@ -325,5 +325,5 @@ def _compare_with_controls(result: Result, candidate_count: int) -> list[str]:
     ):
         if mask.any():
             scope = f" in {mask.sum()} of {len(rows)} tests" if len(rows) > 1 else ""
-            notes.append(f"At its best {location}, the probe {finding.format(scope)}")
+            notes.append(f"At its best {location}, the probe's accuracy {finding.format(scope)}")
     return notes

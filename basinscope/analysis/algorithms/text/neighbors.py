@@ -9,8 +9,8 @@ from basinscope.analysis.algorithms.sampling import create_rng
 from basinscope.analysis.algorithms.text.words import count_words
 
 _MAX_EXACT_TEXTS = 4_096
-_BLOCK_TEXTS = 128
-_ROUND_COUNT = 6
+_BLOCK_TEXTS = 64
+_ROUND_COUNT = 4
 _HASH_COUNT = 4
 _MAX_TIED_TEXTS = 8
 """More equally near texts than this are the instances of a template, not a contrast set."""
@@ -29,7 +29,12 @@ def find_mutual_neighbors(texts: Sequence[str]) -> np.ndarray:
     indices = np.arange(len(texts))
     nearest, similarities = indices.copy(), np.zeros(len(texts))
     for rows, candidates in _iterate_blocks(features, transformer.idf_):
-        block = (features[rows] @ features[candidates].T).toarray().round(_SIMILARITY_DECIMALS)
+        row_features = features[rows]
+        block = (
+            (row_features @ (row_features if candidates is rows else features[candidates]).T)
+            .toarray()
+            .round(_SIMILARITY_DECIMALS)
+        )
         block[rows[:, None] == candidates] = 0
         # `candidates` is sorted, so a tie selects the lowest index, and tied texts agree on it.
         best, values = candidates[block.argmax(axis=1)], block.max(axis=1)
