@@ -1,33 +1,31 @@
 """Work on the host that limits a GPU, and that any machine can measure."""
 
-import hashlib
+import io
+import json
+import os
+import subprocess
+import sys
+import tarfile
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
-import zarr
-from common import MODELS, Row, run_command, time_alternately
-from transformers import AutoModel
-from zarr.codecs import BloscCodec, Crc32cCodec
+from common import MODELS, Row, get_data_path, run_command, time_alternately
+from sklearn.metrics import adjusted_rand_score
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import basinscope
 from basinscope.model.engine.attention import AttentionPlan
 from basinscope.model.engine.attention_backend import AttentionOptions
-from basinscope.model.engine.recorder import ActivationBuffer
 from basinscope.model.engine.token_tree import TokenTree
 from basinscope.model.requests import Request
-from basinscope.store.backends.files import DirectoryBackend
-from basinscope.store.backends.zarr_container import ZarrContainer
-from basinscope.store.schema.layout import StoreLayout
-from basinscope.store.schema.manifest import ActivationKey
-from basinscope.store.writing.writer import StoreWriter
 
-_WINDOW_ROWS = 256
+_RELEASE_COMMIT = "5ea77f8"  # 0.3.0
 
 
 def benchmark_planning() -> Row:
@@ -67,41 +65,74 @@ def benchmark_long_capture() -> Row:
     return Row("Capture, SmolLM2, 2 prompts of 5,000 tokens", seconds["ours"], "plain transformers", seconds["peer"])
 
 
-def measure_cpu_time(function: Callable[[], object]) -> float:
-    start = time.process_time()
-    function()
-    return time.process_time() - start
+def save_model(directory: Path, width: int) -> Path:
+    """A random Llama with 32 negligible blocks, and GPT-2's tokenizer."""
+    tokenizer = AutoTokenizer.from_pretrained(MODELS["GPT-2"])
+    sizes = {"hidden_size": width, "intermediate_size": 8, "num_attention_heads": 1, "head_dim": 8}
+    config = LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=32, tie_word_embeddings=True, **sizes)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(directory)
+    tokenizer.save_pretrained(directory)
+    return directory
 
 
-def benchmark_writing(prompt_count: int = 1_024, layer_count: int = 33, width: int = 4_096) -> Row:
-    """From bfloat16 states on the host to committed chunks, beside zarr's own writer with zstd and SHA-256."""
-    states = torch.randn(layer_count, _WINDOW_ROWS, width).bfloat16()
-    buffer, rows = ActivationBuffer(states, range(1, layer_count + 1), states.dtype), np.arange(_WINDOW_ROWS)
-    keys = [ActivationKey("last", layer) for layer in range(layer_count)]
-    table = pd.DataFrame({"id": np.arange(prompt_count).astype(str), "text": ""})
-    layout = StoreLayout.create(table, None, keys, width=width, window_rows=_WINDOW_ROWS, compressor="lz4")
+def measure_beside_release(workload: str, width: int, prompt_sets: list[list[str]]) -> list[tuple[dict, dict]]:
+    """For each prompt set, the measurements of host_workloads.py with this checkout and with release 0.3.0."""
+    with tempfile.TemporaryDirectory() as name:
+        directory, repository = Path(name), Path(__file__).resolve().parents[1]
+        archive = subprocess.check_output(["git", "archive", _RELEASE_COMMIT, "basinscope"], cwd=repository)
+        with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+            tar.extractall(directory / "release")
+        command = [sys.executable, repository / "benchmarks/host_workloads.py", workload]
+        command.append(save_model(directory / "model", width))
+        for index, texts in enumerate(prompt_sets):
+            command.append(path := directory / f"{index}.csv")
+            pd.DataFrame({"text": texts, "group": np.arange(len(texts)) % 77}).to_csv(path, index=False)
+        ours, released = (
+            json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(source)}))
+            for source in (repository, directory / "release")
+        )
+    return list(zip(ours, released, strict=True))
 
-    def write_store(directory: Path) -> None:
-        writer = StoreWriter(ZarrContainer(DirectoryBackend(directory)), layout)
-        for window in range(prompt_count // _WINDOW_ROWS):
-            writer.commit_window(window, {key: partial(buffer.read, key.layer, rows) for key in keys})
 
-    def write_with_zarr(directory: Path) -> None:
-        codecs = [BloscCodec(cname="zstd", clevel=1, shuffle="shuffle", blocksize=256 << 10), Crc32cCodec()]
-        options = {"shape": (prompt_count, width), "chunks": (_WINDOW_ROWS, width), "compressors": codecs}
-        for layer in range(layer_count):
-            array = zarr.create_array(directory / str(layer), dtype="float32", **options)
-            for start in range(0, prompt_count, _WINDOW_ROWS):
-                array[start : start + _WINDOW_ROWS] = values = states[layer].float().numpy()
-                hashlib.sha256(values.data).hexdigest()
+def benchmark_host_capture(texts: list[str]) -> Row:
+    ((ours, released),) = measure_beside_release("capture", 4_096, [texts[::5]])
+    title = f"Host work of a capture, {len(texts[::5]):,} banking77 × 33 × 4,096, bfloat16"
+    remark = f"CPU time; writes {ours['bytes'] / 1e9:.2f} GB, and 0.3.0 {released['bytes'] / 1e9:.2f} GB"
+    return Row(title, ours["seconds"], "release 0.3.0", released["seconds"], remark=remark)
 
+
+def benchmark_capture_planning(texts: list[str]) -> Iterator[Row]:
+    examples = "".join(f"Message: {text}\nIntent: {index}\n\n" for index, text in enumerate(texts[::600]))
+    prompt_sets = {
+        "100,000 banking77": [f"{text} {index}" for index, text in zip(range(100_000), cycle(texts))],
+        "10,000 banking77 after 17 shared examples": [f"{examples}Message: {text}\nIntent:" for text in texts[:10_000]],
+    }
+    measurements = measure_beside_release("planning", 64, list(prompt_sets.values()))
+    for name, (ours, released) in zip(prompt_sets, measurements, strict=True):
+        title = f"Before a capture's first pass, {name}"
+        yield Row(title, ours["seconds"], "release 0.3.0", released["seconds"], remark="CPU time")
+
+
+def compare_rounded_means(layer: int = 10, intent_count: int = 10) -> Row:
+    """Clusters and probes of the stored bfloat16 means, beside those of the same states' float32 means."""
+    table = pd.read_csv(get_data_path("banking77_test.csv"))
+    table = table[table["category"].isin(table["category"].unique()[:intent_count])]
     with tempfile.TemporaryDirectory() as directory:
-        seconds = measure_cpu_time(partial(write_store, Path(directory, "store")))
-        peer_seconds = measure_cpu_time(partial(write_with_zarr, Path(directory, "peer")))
-        size = sum(path.stat().st_size for path in Path(directory, "store").rglob("c.*"))
-    remark = f"CPU time; {size / (prompt_count * layer_count * width):.2f} bytes a value"
-    title = f"Writing {prompt_count:,} × {layer_count} × {width:,} bfloat16 values"
-    return Row(title, seconds, "zarr with zstd and SHA-256", peer_seconds, remark=remark)
+        options = {"layer": layer, "tokens": ["mean", "all"], "dtype": "bfloat16", "device": "cpu"}
+        basinscope.capture_prompts(table, MODELS["SmolLM2"], Path(directory, "capture"), **options)
+        store, labels, accuracies = basinscope.open(Path(directory, "capture")), [], []
+        stops = np.cumsum([len(store.token_ids(row)) for row in range(len(store))])
+        exact = np.array([states[1:].mean(axis=0) for states in np.split(store.vectors(layer, "all"), stops[:-1])])
+        for name, means in {"rounded": store.vectors(layer, "mean"), "exact": exact}.items():
+            basinscope.import_vectors(means, path := Path(directory, name), prompts=table)
+            labels.append(basinscope.analyze_clusters(path, draws=0).rows["cluster"])
+            accuracies.append(basinscope.analyze_probe(path, "category").rows["accuracy"].item())
+    remark = (
+        f"Beside float32 means: ARI {adjusted_rand_score(*labels):.3f} between their clusters; "
+        f"probe accuracy {accuracies[0]:.3f} and {accuracies[1]:.3f}"
+    )
+    return Row(f"Means in bfloat16, SmolLM2, {len(table)} banking77", remark=remark)
 
 
 def benchmark_cached_injection() -> Row:
@@ -115,6 +146,9 @@ def benchmark_cached_injection() -> Row:
 
 def generate_rows() -> Iterator[Row]:
     yield benchmark_planning()
-    yield benchmark_writing()
     yield benchmark_long_capture()
     yield benchmark_cached_injection()
+    texts = pd.read_csv(get_data_path("banking77_train.csv"))["text"].tolist()
+    yield benchmark_host_capture(texts)
+    yield compare_rounded_means()
+    yield from benchmark_capture_planning(texts)

@@ -1,0 +1,66 @@
+"""Measures one capture's work on the host, for host.py, with whichever basinscope is on `PYTHONPATH`.
+
+Usage: host_workloads.py WORKLOAD MODEL PROMPTS... It prints JSON, and uses only what release 0.3.0 also has.
+"""
+
+import json
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import pandas as pd
+import torch
+
+import basinscope
+
+
+class StopCaptureError(Exception):
+    """Ends a capture after its planning."""
+
+
+def measure_capture(model: Any, prompts: str, directory: Path) -> dict[str, float]:
+    """The CPU time of all threads outside `Engine.submit`, and the bytes written."""
+    submit, engine_seconds = model.engine.submit, []
+
+    def submit_and_time(*arguments: Any) -> Any:
+        start = time.thread_time()
+        responses = submit(*arguments)
+        engine_seconds.append(time.thread_time() - start)
+        return responses
+
+    with patch.object(model.engine, "submit", submit_and_time):
+        start = time.process_time()
+        basinscope.capture_prompts(prompts, model, directory)
+        seconds = time.process_time() - start - sum(engine_seconds)
+    return {"seconds": seconds, "bytes": sum(path.stat().st_size for path in directory.rglob("*") if path.is_file())}
+
+
+def measure_planning(model: Any, prompts: str, directory: Path) -> dict[str, float]:
+    """The CPU time of all threads until the first `Engine.submit`."""
+    stop_times = []
+
+    def record_time_and_stop(*_: Any) -> None:
+        stop_times.append(time.process_time())
+        raise StopCaptureError
+
+    with patch.object(model.engine, "submit", record_time_and_stop), suppress(StopCaptureError):
+        start = time.process_time()
+        basinscope.capture_prompts(prompts, model, directory)
+    return {"seconds": stop_times[0] - start}
+
+
+def main(workload: str, model_directory: str, *prompt_files: str) -> None:
+    torch.set_num_threads(1)  # so that the engine runs on the calling thread
+    model = basinscope.load_model(model_directory, device="cpu", dtype="bfloat16")
+    measure = {"capture": measure_capture, "planning": measure_planning}[workload]
+    with tempfile.TemporaryDirectory() as directory:
+        basinscope.capture_prompts(pd.DataFrame({"text": ["Loads the weights"]}), model, Path(directory, "warm-up"))
+        print(json.dumps([measure(model, path, Path(directory, str(i))) for i, path in enumerate(prompt_files)]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
