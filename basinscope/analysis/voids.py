@@ -31,7 +31,7 @@ from basinscope.store.result_cache import get_or_compute_result
 VOIDS = Method(
     "voids",
     version=4,
-    faulty_releases=RELEASES_BEFORE_0_3,
+    faulty_releases=(*RELEASES_BEFORE_0_3, "0.3.0"),
     title="Voids",
     description="Tests for a density minimum between each pair of groups.",
     report_order=50,

@@ -45,3 +45,18 @@ def test_current_basins_are_kept_apart_by_operator(blanked):
     basinscope.analyze_basins(blanked, where="size<60", eps=1000)
     assert basinscope.analyze_centroids(blanked, where="size<60").summary["basins"] == 1
     assert basinscope.analyze_centroids(blanked, where="size<=60").summary["basins"] > 1
+
+
+def test_minus_one_stays_unlabeled_after_a_correction(clusters, tmp_path):
+    basinscope.analyze_basins(clusters, where="group!=b", name="basin")
+    basinscope.annotate(clusters, pd.DataFrame({"id": [30], "basin": "0"}), overwrite=True)
+    basinscope.pack(clusters, tmp_path / "packed.zip")
+    for store in clusters, tmp_path / "packed.zip":
+        assert basinscope.analyze_probe(store, "basin", where="group!=").summary["classes"] == ["0", "1"]
+        assert len(basinscope.analyze_project(store, where="basin<1").rows) == 31
+
+
+def test_changing_a_compared_column_outdates_the_result(clusters):
+    for scores, expected in (np.arange(90), [30]), (np.arange(90) - 30, [30, 30]):
+        basinscope.annotate(clusters, pd.DataFrame({"id": range(90), "score": scores}), overwrite=True)
+        assert basinscope.analyze_centroids(clusters, by="group", where="score<30").rows["size"].tolist() == expected

@@ -273,8 +273,17 @@ def test_unchanged_hdf5_file_is_downloaded_once_per_cache(server, clusters, vali
 
 def test_last_modified_of_the_current_second_is_not_a_version(server, tmp_path):
     (tmp_path / "file").write_text("content")
-    server.get_headers = lambda _: {"ETag": "1", "Last-Modified": formatdate(time.time() + 1, usegmt=True)}
+    server.get_headers = lambda _: {"ETag": "1", "Last-Modified": formatdate(time.time() + 60, usegmt=True)}
     assert remote.create_client(f"{server.url}/file").read_version() is None
+
+
+@pytest.mark.parametrize("suffix", [".zarr", ".zip", ".h5"])
+def test_open_store_follows_its_url(server, clusters, suffix):
+    server.get_headers = VALIDATORS["etag"]
+    store = basinscope.open(publish_store(server, clusters, suffix))
+    for label in "ab":
+        pack_with_label(clusters, clusters.with_suffix(suffix.replace(".zarr", ".zip")), label)
+        assert store.prompts["label"][0] == label
 
 
 @pytest.mark.parametrize("suffix", [".zip", ".h5"])
@@ -284,6 +293,9 @@ def test_urls_that_differ_in_their_query_are_different_files(server, clusters, s
         pack_with_label(clusters, server.root / f"{label}{suffix}", label)
     for label in "aba":
         assert basinscope.open(f"{server.url}/download?file={label}{suffix}").prompts["label"][0] == label
+    basinscope.annotate(f"{server.url}/download?file=a{suffix}", pd.DataFrame({"id": [0], "mine": "x"}))
+    assert "mine" in basinscope.open(f"{server.url}/download?file=a{suffix}").prompts
+    assert "mine" not in basinscope.open(f"{server.url}/download?file=b{suffix}").prompts
 
 
 @pytest.mark.parametrize("function", [basinscope.open, basinscope.verify])

@@ -86,11 +86,12 @@ def test_replaced_hdf5_file_is_read_again_and_an_unchanged_one_is_not(hub, clust
     assert len(basinscope.open(url)) == 90 and hub.downloaded_bytes == 0
 
 
-@pytest.mark.parametrize(("route", "status"), [("tree", 403), ("", 403)])
+@pytest.mark.parametrize(("route", "status"), [("tree", 403), ("", 403), ("", 401)])
 def test_failed_existence_check_does_not_replace_the_file(hub, clusters, route, status):
     repository = hub.repositories["user/repo"] = MockRepository(private=True, files={"run.zip": b"original"})
     hub.next_statuses[route] = status
-    with pytest.raises(BasinscopeError, match=f"HTTP {status}"):
+    # The Hub's 401 also means that there is no such repository, so only the check before the upload finds the file.
+    with pytest.raises(BasinscopeError, match="HTTP 403" if status == 403 else "HTTP 401|exists"):
         basinscope.pack(clusters, URL)
     assert repository.files == {"run.zip": b"original"}
 

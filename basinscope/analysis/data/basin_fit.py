@@ -26,8 +26,8 @@ from basinscope.store.result_cache import get_or_compute_result
 
 BASINS: Method = Method(
     "basins",
-    version=4,
-    faulty_releases=RELEASES_BEFORE_0_3,
+    version=5,
+    faulty_releases=(*RELEASES_BEFORE_0_3, "0.3.0"),
     title="Basins",
     description="Unsupervised clusters, and their dependence on eps.",
     report_order=40,

@@ -78,8 +78,14 @@ def pack(
         )
     if public and not isinstance(client, HubClient):
         raise InputError("--public applies only to an hf:// URL. Leave it out.")
-    if path.is_dir() or ((client or path).exists() and not overwrite):
-        raise InputError(f"{out} exists. Choose another name{'' if path.is_dir() else ', or pass --overwrite'}.")
+    if path.is_dir():
+        raise InputError(f"{out} exists. Choose another name.")
+
+    def check_destination() -> None:
+        if not overwrite and (client or path).exists():
+            raise InputError(f"{out} exists. Choose another name, or pass --overwrite.")
+
+    check_destination()
     keys = reader.select_activation_keys(layer, tokens, site)
     for codes in reader.manifest.codes:
         if codes.activation_key in keys and not are_codes_current(reader, codes) and not reader.allow_partial:
@@ -103,6 +109,7 @@ def pack(
 
             copy = copy_store(reader, container, rows, keys, finish_window)
         size = file.seek(0, os.SEEK_END)
+        check_destination()  # another process may have created it meanwhile
     notes = [
         f"Left out {item.kind} {item.name!r}, which was computed from other vectors or labels."
         for item in reader.catalog.list_items("direction")
