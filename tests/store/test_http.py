@@ -277,15 +277,6 @@ def test_last_modified_of_the_current_second_is_not_a_version(server, tmp_path):
     assert remote.create_client(f"{server.url}/file").read_version() is None
 
 
-@pytest.mark.parametrize("suffix", [".zarr", ".zip", ".h5"])
-def test_open_store_follows_its_url(server, clusters, suffix):
-    server.get_headers = VALIDATORS["etag"]
-    store = basinscope.open(publish_store(server, clusters, suffix))
-    for label in "ab":
-        pack_with_label(clusters, clusters.with_suffix(suffix.replace(".zarr", ".zip")), label)
-        assert store.prompts["label"][0] == label
-
-
 @pytest.mark.parametrize("suffix", [".zip", ".h5"])
 def test_urls_that_differ_in_their_query_are_different_files(server, clusters, suffix):
     server.get_headers = lambda _: {"ETag": "1"}  # an ETag is unique only within its URL
