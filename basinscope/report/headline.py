@@ -42,21 +42,24 @@ class Headline:
     cards_title: str = ""
 
 
-def build_headline(store: StoreReader, key: ActivationKey, seed: int, by: str | None = None) -> Headline:
-    """Describe the current basins, or the groups of column `by`. The analyses that this runs are cached in `store`."""
+def build_headline(
+    store: StoreReader, key: ActivationKey, seed: int, by: str | None = None, basin_space: str = "raw"
+) -> Headline:
+    """Describe the current basins in `basin_space`, or the groups of column `by`. It caches analyses in `store`."""
     if len(store) < MIN_PROMPTS:
         return Headline(format_count(len(store), "prompt"), [f"The analyses require at least {MIN_PROMPTS} prompts."])
     options: dict[str, Any] = {"layer": key.layer, "tokens": key.tokens, "site": key.site, "seed": seed}
     unit = "tokens" if key.tokens == "all" else "prompts"
     if by is not None:
         return _build_column_headline(store, by, unit, options)
+    options["space"] = basin_space
     summary = analyze_current_basins(store, **options).summary
     title = f"{format_count(summary['basins'], 'basin')} at layer {key.layer}"
     outlier_count = len(summary.get("outliers", ()))
     sentences = [
         f"{summary.get('points', summary['prompts']) - outlier_count:,} {unit} were clustered without labels, "
         f"and {summary['noise']:,} {'is' if summary['noise'] == 1 else 'are'} in no basin.",
-        f"Basins used: {describe_clustering(summary)}.",
+        f"Basins used: {describe_clustering(summary)}, in {basin_space} space.",
     ]
     if outlier_count:
         sentences.append(f"Outliers excluded from the fit: {outlier_count:,}.")

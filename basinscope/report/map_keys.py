@@ -1,6 +1,6 @@
 """Selects the arrays that the map shows, and the one that the page opens with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -23,6 +23,7 @@ def select_map_keys(
     by: str | None,
     clusters: Mapping[str, Result],
     basin_keys: Sequence[ActivationKey],
+    tuned_keys: Collection[ActivationKey],
 ) -> tuple[str | None, list[ActivationKey], ActivationKey]:
     """Return the column that the page opens with (None for the basins), the arrays, and the one that it opens with."""
     cluster_keys = {name: get_activation_key(result) for name, result in clusters.items()}
@@ -33,7 +34,7 @@ def select_map_keys(
     if by is None:
         names = (name for name, key in cluster_keys.items() if _is_selected(store, key, layer, tokens))
         by = min(names, key=lambda name: (name != "cluster", name), default=None)
-    preferred_key = None if by is None else cluster_keys.get(by)
+    preferred_key = _select_tuned_key(store, tuned_keys, layer, tokens, site) if by is None else cluster_keys.get(by)
     choice = preferred_key.tokens if tokens is None and preferred_key else tokens
     keys = store.resolve_activation_keys("all" if layer is None else layer, choice, site)
     main_layer = store.resolve_layers([key.layer for key in keys], None, "")[0]
@@ -58,6 +59,22 @@ def select_map_keys(
         sorted(selected, key=lambda key: (key.tokens != main_key.tokens, key.tokens, get_layer_depth(key.layer))),
         main_key,
     )
+
+
+def _select_tuned_key(
+    store: StoreReader, tuned_keys: Collection[ActivationKey], layer: LayerChoice | None, tokens: str | None, site: Site
+) -> ActivationKey | None:
+    """Of the selected arrays with current basins, return one at the layer nearest the default, or None."""
+    keys = [
+        key
+        for key in store.manifest.activation_keys
+        if key in tuned_keys and key.site == site and _is_selected(store, key, layer, tokens)
+        if tokens is not None or key.tokens != "all"
+    ]
+    if not keys:
+        return None
+    nearest_layer = store.resolve_layers([key.layer for key in keys], None, "")[0]
+    return next(key for key in keys if key.layer == nearest_layer)
 
 
 def _is_selected(store: StoreReader, key: ActivationKey, layer: LayerChoice | None, tokens: str | None) -> bool:

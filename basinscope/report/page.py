@@ -41,6 +41,7 @@ from basinscope.report.saved_results import (
     remove_omitted_columns,
 )
 from basinscope.report.sections import build_sections
+from basinscope.report.tuned_basins import TunedBasins
 from basinscope.store.opening import StoreLike, open_store
 from basinscope.store.reader import StoreReader
 from basinscope.store.schema.manifest import ActivationKey
@@ -107,13 +108,17 @@ def write_report(
     results = list_shown_results(store, selection.omitted, Omissions())
     clusters = _find_clusters(store, results, selection)
     basin_keys = list_basin_keys(store)
-    by, keys, main_key = select_map_keys(store, layer, tokens, site, by, clusters, basin_keys)
+    tuned_basins = TunedBasins(results, basin_keys)
+    by, keys, main_key = select_map_keys(store, layer, tokens, site, by, clusters, basin_keys, tuned_basins.spaces)
     scanned_layers = [key.layer for key in keys if key.tokens == main_key.tokens]
     if len(store) >= MIN_PROMPTS and all(result.method != "layers" for result in results):
         analyze_layers(
             store, layer=scanned_layers, tokens=main_key.tokens, site=main_key.site, seed=seed, progress=progress
         )
-    headline = build_cluster_headline(clusters[by], by) if by in clusters else build_headline(store, main_key, seed, by)
+    if by in clusters:
+        headline = build_cluster_headline(clusters[by], by)
+    else:
+        headline = build_headline(store, main_key, seed, by, tuned_basins.spaces.get(main_key, "raw"))
     results = [*list_shown_results(store, selection.omitted, Omissions()), *also]
     data = build_explorer_data(
         store,
@@ -124,6 +129,7 @@ def write_report(
         space=space,
         seed=seed,
         clusters=clusters,
+        basin_spaces=tuned_basins.spaces,
         results=results,
         headline=headline,
     )
@@ -139,6 +145,7 @@ def write_report(
     name, notes, left_out = PurePath(store.name).name, _list_notes(store, data), omissions.format_sentences()
     if (direction_count := len(store.catalog.list_direction_names())) > MAX_DIRECTIONS:
         left_out.append(f"The map has the scores of the first {MAX_DIRECTIONS} of {direction_count:,} directions.")
+    notes += tuned_basins.describe_unused(keys)
     page = render_page(
         name=name,
         headline=headline,

@@ -19,8 +19,10 @@ _LOG_BLOCKED_REQUESTS = "() => addEventListener('securitypolicyviolation', (even
 # Firefox runs a WebDriver script outside the page's module graph, so a module of the page does the imports.
 _EXPOSE_STATE = """document.body.append(Object.assign(document.createElement("script"), {type: "module", textContent: `
     import { data } from "#data";
-    import { state, view } from "#state";
-    window.explorer = { data, state, view, map: document.getElementById("map") };`}))"""
+    import { state, updateState, view } from "#state";
+    const initialState = { ...state };
+    const reset = () => updateState(initialState);
+    window.explorer = { data, state, view, reset, map: document.getElementById("map") };`}))"""
 
 
 def start_driver(name, download_directory):
@@ -67,14 +69,24 @@ class ReportPage:
         if not (url := event["request"]["url"]).startswith(("data:", "blob:", self._url)):
             self.errors.append(url)
 
+    def set_size(self, size):
+        viewport = dict(zip(("width", "height"), size, strict=True))
+        self.driver.browsing_context.set_viewport(self.driver.current_window_handle, viewport)
+
     def open(self, path, size=LAPTOP_SIZE):
         self.driver.get("about:blank")
         self._url = path.as_uri()
-        viewport = dict(zip(("width", "height"), size, strict=True))
-        self.driver.browsing_context.set_viewport(self.driver.current_window_handle, viewport)
+        self.set_size(size)
         self.driver.get(self._url)
         self.driver.execute_script(_EXPOSE_STATE)
         self.wait_until(lambda: self.driver.execute_script("return Boolean(window.explorer?.map.layout)"))
+        return self
+
+    def open_or_reset(self, path):
+        """Restore the explorer's initial state if `path` is open at the default size, which is faster than a load."""
+        if self._url != path.as_uri() or self.evaluate("innerWidth") != LAPTOP_SIZE[0]:
+            return self.open(path)
+        self.evaluate("{ explorer.reset(); scrollTo(0, 0); }")
         return self
 
     def wait_until(self, condition):

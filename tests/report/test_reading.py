@@ -48,7 +48,7 @@ def intents(tmp_path_factory):
 
 @pytest.fixture
 def page(browser, intents):
-    return browser.open(intents[0] / "page.html")
+    return browser.open_or_reset(intents[0] / "page.html")
 
 
 def get_colors(page):
@@ -70,8 +70,11 @@ def test_scale_gives_infinity_its_own_step_and_sorts_it_last(page, intents):
     page.select_option("color", "infinite")
     *finite, last = page.get_legend().items()
     assert last == ("inf", "1") and len(finite) == 12 and {count for _, count in finite} == {"16", "17"}
-    page.click("#prompts th button", page.get_texts("#prompts th button").index("infinite"))
-    assert [row["id"] for row in page.download_rows()] == intents[1].sort_values("infinite")["id"].tolist()
+    column_index, ids = page.get_texts("#prompts th button").index("infinite"), intents[1]["id"]
+    ascending = ids[intents[1]["infinite"].argsort()]
+    for expected in ascending, ascending[::-1], ids:
+        page.click("#prompts th button", column_index)
+        assert page.get_table_ids() == expected[:50].tolist()
 
 
 def test_scale_prints_the_digits_that_tell_its_ranges_apart(page, intents):
@@ -122,17 +125,6 @@ def test_shared_marker_is_larger_and_says_how_many_points_it_has(page):
     assert "8 prompts share this marker" in page.get_text("#details")
 
 
-def test_map_of_subtopics_selects_only_the_prompts_that_it_shows(browser, clusters, tmp_path):
-    basinscope.analyze_layers(clusters, k=3, draws=0, shuffles=0)
-    basinscope.analyze_clusters(clusters, layer=0, draws=0)
-    result = basinscope.analyze_clusters(clusters, layer=0, where="cluster=0", name="subtopic", draws=0)
-    basinscope.write_report(clusters, tmp_path / "page.html", by="subtopic", layer=0)
-    members = np.flatnonzero(basinscope.open(clusters).prompts["id"].isin(result.rows["id"])).tolist()
-    browser.open(tmp_path / "page.html").drag_box(browser.get_pixels(members))
-    assert len(members) == 30 and get_selection(browser) == members
-    assert "It omits 60 prompts" in browser.get_text("#caption")
-
-
 def test_downloaded_and_saved_numbers_stay_numbers(page, intents, tmp_path):
     basinscope.Result("test", intents[1], {}).to_csv(tmp_path / "rows.csv")
     for source in io.StringIO(page.download_file("#download", "prompts.csv")), tmp_path / "rows.csv":
@@ -161,18 +153,6 @@ def test_clusters_have_detours_and_a_route_has_ends_and_a_list(page, intents):
     assert [box["x"] + box["width"] / 2, box["y"] + box["height"] / 2] == pytest.approx(expected, abs=2)
     page.click("#route button", -1)
     assert page.get_text("#point-id") == route[-1]
-
-
-@pytest.mark.parametrize("size", [PHONE_SIZE, LAPTOP_SIZE], ids=["phone", "laptop"])
-def test_details_of_a_clicked_row_are_on_the_screen_with_it(browser, intents, size):
-    browser.open(intents[0] / "page.html", size)
-    browser.evaluate("scrollBy(0, document.querySelector('.prompts').getBoundingClientRect().top - 250)")
-    browser.find_all("#prompts tbody td:nth-child(2)")[3].click()
-    row, panel = browser.get_box("tr[aria-selected=true]"), browser.get_box("#details")
-    assert browser.get_text("#point-id") == create_id(196)
-    assert 40 < row["top"] < row["bottom"] <= panel["top"] + 1 and panel["bottom"] <= size[1] + 1
-    browser.find("#details .close").click()
-    assert browser.get_box("#details")["top"] < 0
 
 
 def test_terms_are_explained(page):
@@ -205,12 +185,51 @@ def test_figures_take_the_background_of_each_theme(page):
         page.click("#theme")
 
 
+@pytest.mark.parametrize("size", [LAPTOP_SIZE, PHONE_SIZE], ids=["laptop", "phone"])
+def test_details_of_a_clicked_row_are_on_the_screen_with_it(browser, intents, size):
+    browser.open_or_reset(intents[0] / "page.html").set_size(size)
+    browser.evaluate("scrollBy(0, document.querySelector('.prompts').getBoundingClientRect().top - 250)")
+    browser.find_all("#prompts tbody td:nth-child(2)")[3].click()
+    row, panel = browser.get_box("tr[aria-selected=true]"), browser.get_box("#details")
+    assert browser.get_text("#point-id") == create_id(196)
+    assert 40 < row["top"] < row["bottom"] <= panel["top"] + 1 and panel["bottom"] <= size[1] + 1
+    browser.find("#details .close").click()
+    assert browser.get_box("#details")["top"] < 0
+
+
+def test_map_of_subtopics_selects_only_the_prompts_that_it_shows(browser, clusters, tmp_path):
+    basinscope.analyze_layers(clusters, k=3, draws=0, shuffles=0)
+    basinscope.analyze_clusters(clusters, layer=0, draws=0)
+    result = basinscope.analyze_clusters(clusters, layer=0, where="cluster=0", name="subtopic", draws=0)
+    basinscope.write_report(clusters, tmp_path / "page.html", by="subtopic", layer=0)
+    members = np.flatnonzero(basinscope.open(clusters).prompts["id"].isin(result.rows["id"])).tolist()
+    browser.open(tmp_path / "page.html").drag_box(browser.get_pixels(members))
+    assert len(members) == 30 and get_selection(browser) == members
+    assert "It omits 60 prompts" in browser.get_text("#caption")
+
+
+def test_page_describes_basins_that_were_tuned_in_another_space_and_layer(browser, tmp_path):
+    rng, labels = np.random.default_rng(0), np.repeat(range(2), 40)
+    vectors = rng.standard_normal((80, 3, 2)) * [100, 0.01]
+    vectors[:, 0, 1] += labels  # a gap that only standardizing reveals
+    basinscope.import_vectors(vectors, store := tmp_path / "run.zarr")
+    basinscope.analyze_layers(store, k=2, draws=0, shuffles=0)
+    assert basinscope.analyze_basins(store, layer=0, draws=0).summary["basins"] == 1
+    basinscope.analyze_basins(store, layer=0, space="standardized", eps=1.5, draws=0)
+    basinscope.analyze_basins(store, layer=0, space="pca", eps=1_000, draws=0)
+    basinscope.write_report(store, tmp_path / "page.html")
+    assert browser.open(tmp_path / "page.html").get_text("h1") == "2 basins at layer 0"
+    assert "eps 1.5, min_samples 5, in standardized space" in browser.get_text("#findings")
+    assert [int(row["basin at layer 0"]) for row in browser.download_rows()] == labels.tolist()
+    assert browser.get_text("#findings .note").endswith("under Basins: At layer 0, pca space, eps 1000.")
+
+
 @pytest.fixture(scope="module")
 def injections(tmp_path_factory, llama):
     """A page of injections on prompts with line breaks, a sweep, and a patch of 3 layers of over 40 positions."""
     store = tmp_path_factory.mktemp("injections") / "run.zarr"
     texts = [f"{letter * 40}\nend {letter}" for letter in "abcd"]
-    basinscope.capture_prompts(pd.DataFrame({"text": texts}), llama, store, tokens=["last", "all"])
+    basinscope.capture_prompts(pd.DataFrame({"text": texts}), llama, store, tokens=["last", "all"], layer=1)
     basinscope.analyze_direction(store, "id=0", "id=1", name="d")
     options = {"target": "x", "model": llama}
     sweep = basinscope.inject_sweep(store, "d", prompts=texts, **options)
@@ -232,7 +251,7 @@ def read_tables(page, article):
 
 def test_numbers_have_summary_tables_and_every_effect_largest_first(browser, injections):
     path, sweep, patch = injections
-    each_alpha = read_tables(browser, browser.open(path).find("#sweep article"))["each_alpha"]
+    each_alpha = read_tables(browser, browser.open_or_reset(path).find("#sweep article"))["each_alpha"]
     expected = [row["mean_change"] for row in sweep.summary["each_alpha"]]
     assert each_alpha["mean_change"].astype(float).tolist() == pytest.approx(expected, rel=1e-3)
     tables = (read_tables(browser, article) for article in browser.find_all("#patching article"))
@@ -242,7 +261,7 @@ def test_numbers_have_summary_tables_and_every_effect_largest_first(browser, inj
 
 
 def test_titles_name_what_differs(browser, injections):
-    titles = browser.open(injections[0]).get_texts("#patching h3")
+    titles = browser.open_or_reset(injections[0]).get_texts("#patching h3")
     assert sorted(re.search("from .*", title)[0] for title in titles) == [
         "from 0 to 1",
         "from 0 to 2",
@@ -252,12 +271,14 @@ def test_titles_name_what_differs(browser, injections):
 
 
 def test_slider_shows_line_breaks(browser, injections):
-    assert browser.open(injections[0]).get_texts(".slider bdi") == [f"{letter * 40}\nend {letter}" for letter in "ab"]
+    assert browser.open_or_reset(injections[0]).get_texts(".slider bdi") == [
+        f"{letter * 40}\nend {letter}" for letter in "ab"
+    ]
     assert "\\n" not in browser.evaluate("document.querySelector('main').textContent").replace("'\\n'", "")
 
 
 def test_token_is_found_by_its_id(browser, injections):
-    browser.open(injections[0]).search("2:1")
+    browser.open_or_reset(injections[0]).search("2:1")
     assert browser.get_table_ids() == ["2:1", *(f"2:{position}" for position in range(10, 20))]
     browser.search("d")
     assert set(browser.get_texts("#prompts mark")[:45]) == {"d"}

@@ -95,9 +95,9 @@ def test_basins_of_any_layer_have_figure_and_map_layer(tmp_path):
     basinscope.import_vectors(vectors, store := tmp_path / "run.zarr")
     basinscope.analyze_basins(store, layer=5)
     summary = basinscope.write_report(store, page := tmp_path / "page.html").summary
-    assert summary["layers"] == "0,2,4-5,7,9,11"
-    assert list_titles(page, "basins") == [f"At layer {layer}" for layer in (5, 7, 0, 2, 4, 9, 11)]
-    assert read_section(page, "basins").count("<img") == 2
+    assert summary["layers"] == "0,2,5,7,9,11" and summary["findings"].endswith("at layer 5")
+    assert list_titles(page, "basins") == [f"At layer {layer}" for layer in (5, 0, 2, 7, 9, 11)]
+    assert read_section(page, "basins").count("<img") == 1
 
 
 @pytest.mark.slow

@@ -121,15 +121,16 @@ def analyze_current_basins(
     layer: LayerChoice | None = None,
     tokens: str | None = None,
     site: Site | None = None,
+    space: str | None = None,
     seed: int = 0,
 ) -> Result:
-    """The result of `analyze_basins` for the current basins of the raw vectors. It does not replace them."""
+    """The result of `analyze_basins` for the current basins of all prompts. It does not replace them."""
 
     def evaluate_layer(dataset: Dataset) -> Result:
         fit_dataset, clustering, sample = _resolve_fit(dataset, CURRENT)
         return evaluate_basins(fit_dataset, clustering, DEFAULT_SUBSAMPLE_COUNT, sample[1] if sample else seed)
 
-    return analyze_each_layer(evaluate_layer, store, Selection(layer, tokens, seed=seed, site=site))
+    return analyze_each_layer(evaluate_layer, store, Selection(layer, tokens, space=space, seed=seed, site=site))
 
 
 def describe_clustering(summary: dict[str, Any]) -> str:

@@ -64,7 +64,7 @@ function renderCaption() {
       sentences.push(`It was fitted on ${formatCount(tsneCount)}; each of the others is drawn among its nearest.`);
     if (absentCount) sentences.push(`It omits ${formatCount(absentCount)} that were not clustered. PCA shows them.`);
   }
-  if (basins && view.coloring.key === "basin") sentences.push(`Basins: ${basins.description}.`);
+  if (basins && view.coloring.key === "basin") sentences.push(`Basins: ${basins.description}, in ${basins.space} space.`);
   if (view.grouping.lensLayer)
     sentences.push(`The legend has each group's top lens tokens at layer ${view.grouping.lensLayer}.`);
   const subject = `${SPACE_NAMES[view.space]} of layer ${name}, site ${site}, tokens ${tokens}.`;

@@ -37,6 +37,7 @@ def build_explorer_data(
     space: str | None,
     seed: int,
     clusters: Mapping[str, Result],
+    basin_spaces: Mapping[ActivationKey, str],
     results: Sequence[Result],
     headline: Headline,
 ) -> dict[str, Any]:
@@ -44,7 +45,7 @@ def build_explorer_data(
     points = PagePoints.from_store(store, keys)
     layout_names = sorted(clusters, key=lambda name: (name != by, bool(clusters[name].parameters.get("where"))))
     layout_results = [clusters[name] for name in layout_names]
-    encoder = LayerEncoder(store, points, results, layout_results, space, seed)
+    encoder = LayerEncoder(store, points, results, layout_results, basin_spaces, space, seed)
     own_results = [result for result in results if result.source is store]
     return {
         **points.encode_texts({key.tokens for key in keys}),

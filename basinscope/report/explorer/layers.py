@@ -1,6 +1,6 @@
 """The data of each layer in the map: coordinates, basins, scores, neighbors and trajectories."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -39,6 +39,8 @@ class LayerEncoder:
     """Those that the page may show."""
     clusters: Sequence[Result]
     """The results of the embedded cluster columns. The first for a layer gives its t-SNE layout."""
+    basin_spaces: Mapping[ActivationKey, str]
+    """The space of the current basins that color an array. The default is raw."""
     space: str | None
     seed: int
 
@@ -57,14 +59,15 @@ class LayerEncoder:
                 neighbor_dataset = transform_dataset(clusters.parameters["space"], dataset, self.seed)
             layouts["tsne"], tsne_count = extend_cluster_layout(neighbor_dataset, clusters)
         neighbors, is_exact = find_page_neighbors(neighbor_dataset, self.points.indices)
-        basins = resolve_optional_groups(dataset)
+        basin_dataset = transform_dataset(self.basin_spaces.get(key), dataset, self.seed)
+        basins = resolve_optional_groups(basin_dataset)
         return {
             "name": str(key.layer),
             "tokens": key.tokens,
             "site": key.site,
             "layouts": {name: self._encode_values(dataset, layout) for name, layout in layouts.items()},
             "tsneCount": tsne_count,
-            "basins": basins and self._encode_basins(dataset, basins, layouts["pca"]),
+            "basins": basins and self._encode_basins(basin_dataset, basins, layouts["pca"]),
             "outlierCount": len(dataset.outlier_indices),
             "scores": self._encode_scores(dataset),
             "neighbors": {"indices": encode_array(neighbors), "space": neighbor_dataset.space, "isExact": is_exact},
@@ -100,6 +103,7 @@ class LayerEncoder:
             "labels": encode_array(basins.labels[self.points.indices]),
             "count": len(basins.names),
             "description": basins.summary["basins_used"],
+            "space": dataset.space,
             "keywords": [[str(label), words] for label, words in enumerate(keywords)],
             "lens": self._find_basin_lens(dataset, basins),
         }
