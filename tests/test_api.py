@@ -89,7 +89,9 @@ def test_method_declarations_name_existing_plots_and_commands():
         assert method.plot is None or callable(method.load_plot())
 
 
-def test_modules_have_no_import_cycle():
-    graph = grimp.build_graph("basinscope", exclude_type_checking_imports=True, cache_dir=None)
+@pytest.mark.parametrize(("package", "ignores_annotations"), [("basinscope", True), ("basinscope.store", False)])
+def test_modules_have_no_import_cycle(package, ignores_annotations):
+    graph = grimp.build_graph("basinscope", exclude_type_checking_imports=ignores_annotations, cache_dir=None)
     imports = nx.DiGraph({module: graph.find_modules_directly_imported_by(module) for module in graph.modules})
+    imports = imports.subgraph(module for module in graph.modules if module.startswith(package))
     assert [component for component in nx.strongly_connected_components(imports) if len(component) > 1] == []

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, TyperException
 from typer.main import get_command
 
-import basinscope
 from basinscope.commands.groups import root_group
 from basinscope.commands.invocation import Invocation
 from basinscope.commands.registration import parse_only
@@ -20,7 +19,9 @@ from basinscope.core.outputs import check_output_paths, expand_user, resolve_pat
 from basinscope.model import ModelCache, current_model_cache
 
 if TYPE_CHECKING:
-    from basinscope import Result, Store
+    from basinscope import Result
+    from basinscope.store.freshness import LatestReader
+    from basinscope.store.reader import StoreReader
 
 BatchSource = str | os.PathLike[str] | Iterable[str]
 type ResultList = list[Result]  # evaluated lazily, so that `--help` does not import pandas
@@ -77,7 +78,6 @@ def _execute_batch(source: BatchSource, *, is_quiet: bool) -> Iterator[Result]:
                 models.unload()  # the command needs the memory that it would have in its own process
             with _annotate_errors(line_number), current_model_cache.set(models):
                 result = invocation.run(stores.get_store, is_quiet=is_quiet)
-            stores.evict(invocation.options.get("out"))
             yield result
     finally:
         models.unload()
@@ -136,39 +136,17 @@ def _annotate_errors(line_number: int) -> Iterator[None]:
 
 
 class _StoreCache:
-    """Open stores by location. One is reopened when its manifest or archive file has been written."""
-
     def __init__(self) -> None:
-        self._entries: dict[str, tuple[object, Store]] = {}
+        self._entries: dict[tuple[str, bool], LatestReader] = {}
 
-    def get_store(self, name: str, *, allow_partial: bool) -> Store:
-        from basinscope.store.opening import open_store
+    def get_store(self, name: str, *, allow_partial: bool) -> StoreReader:
+        from basinscope.store.freshness import LatestReader
 
-        location = _get_location(name)
-        version = name, allow_partial, _stat_manifest(location)
-        cached_version, store = self._entries.get(location, (None, None))
-        if store is None or cached_version != version or not open_store(store).finished:
-            store = basinscope.open(name, allow_partial=allow_partial)
-            self._entries[location] = version, store
-        for _, other_store in self._entries.values():
-            if other_store is not store:
-                open_store(other_store).memory_cache.clear()  # it can hold a distance matrix of gigabytes
-        return store
-
-    def evict(self, name: str | os.PathLike[str] | None) -> None:
-        """Evict the store at an output path, which may be a URL and so have no file status."""
-        if name is not None:
-            self._entries.pop(_get_location(name), None)
-
-
-def _get_location(name: str | os.PathLike[str]) -> str:
-    return str(name if "://" in str(name) else resolve_path(name))
-
-
-def _stat_manifest(location: str) -> tuple[int, ...] | None:
-    """Changes whenever a local store's manifest or archive is replaced. None for a URL."""
-    path = Path(location) / "zarr.json" if Path(location).is_dir() else Path(location)
-    if not path.is_file():
-        return None
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        if entry := self._entries.get((name, allow_partial)):
+            entry.check_all()
+        else:
+            entry = self._entries[name, allow_partial] = LatestReader(name, allow_partial=allow_partial)
+        for other_entry in self._entries.values():
+            if other_entry is not entry:
+                other_entry.reader.memory_cache.clear()  # it can hold a distance matrix of gigabytes
+        return entry.reader

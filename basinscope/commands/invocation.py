@@ -10,7 +10,8 @@ from basinscope.core.errors import InputError
 from basinscope.core.outputs import check_output_paths, expand_user, resolve_path
 
 if TYPE_CHECKING:
-    from basinscope import Result, Store
+    from basinscope import Result
+    from basinscope.store.reader import StoreReader
 
 _FIGURE_SUFFIXES = (".png", ".svg", ".pdf")
 _OUTPUT_OPTIONS = ("out", "csv", "plot", "graphml")
@@ -60,16 +61,16 @@ class Invocation:
             if path.is_dir() or not (path.parent.is_dir() or is_planned):
                 raise InputError(f"Cannot write {path}. Give a file name in a directory that exists.")
 
-    def run(self, opener: Callable[..., Store] | None = None, *, is_quiet: bool = False) -> Result:
-        """Call the function and write the requested files. `opener` replaces `basinscope.open`."""
+    def run(self, opener: Callable[..., StoreReader] | None = None, *, is_quiet: bool = False) -> Result:
+        """Call the function and write the requested files. `opener` replaces `open_store`."""
         self.check_outputs()
         options = {**self.options, "progress": not is_quiet}
         csv, plot = options["csv"], options.get("plot")
         if "allow_partial" in options:
             from basinscope.store.opening import open_store
 
-            options["store"] = (opener or basinscope.open)(options["store"], allow_partial=options["allow_partial"])
-            check_output_paths(self.outputs, [open_store(options["store"])])  # it also names its model's directory
+            options["store"] = (opener or open_store)(options["store"], allow_partial=options["allow_partial"])
+            check_output_paths(self.outputs, [options["store"]])  # it also names its model's directory
         with basinscope.on_cluster(options.get("scheduler"), workers=options.get("workers")):
             result = self.function(**{name: options[name] for name in self.parameter_names})
         if csv is not None:

@@ -26,6 +26,7 @@ from basinscope.store.writing.copying import copy_store
 if TYPE_CHECKING:
     from basinscope.core.remote import RemoteClient
 
+URL_PREFIXES = ("http://", "https://", "s3://", "hf://")
 HDF5_SUFFIXES = (".h5", ".hdf5")
 ARCHIVE_SUFFIXES = (".zip", *HDF5_SUFFIXES)
 _SUFFIXES_BY_SIGNATURE = {b"PK\x03\x04": ".zip", b"\x89HDF": ".h5"}
@@ -35,7 +36,7 @@ _DOWNLOAD_BLOCK_BYTES = 16 << 20
 def open_location(path: str | os.PathLike[str], *, allow_partial: bool = False, unpack: bool = True) -> StoreReader:
     """With `unpack`, an HDF5 file is read through a Zarr copy in the cache directory."""
     location = str(path)
-    if location.startswith(("http://", "https://", "s3://", "hf://")):
+    if location.startswith(URL_PREFIXES):
         store = _open_url(location, allow_partial=allow_partial, unpack=unpack)
     else:
         location = str(Path(path).expanduser().resolve())

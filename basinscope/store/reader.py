@@ -66,6 +66,10 @@ class StoreReader(ArrayReader):
     def catalog(self) -> Catalog:
         return Catalog(self, CatalogStorage(self))
 
+    def refresh_catalog(self) -> None:
+        if "catalog" in vars(self):  # otherwise it is read on first use
+            self.catalog.refresh()
+
     @property
     def tokens(self) -> TokenTable:
         if not self.manifest.token_count:

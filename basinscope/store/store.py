@@ -49,8 +49,7 @@ class Store:
 
     @property
     def _reader(self) -> StoreReader:
-        """For values that do not depend on saved items. It sends no request to a server."""
-        return self._source.get_reader(is_complete_check=False)
+        return self._source.check_arrays()
 
     def __len__(self) -> int:
         return len(self._reader)
@@ -193,4 +192,4 @@ class Store:
 
 def get_reader(store: Store | StoreReader) -> StoreReader:
     """A `Store` gives the reader that a new process would get. A `StoreReader` is a snapshot for one command."""
-    return store._source.get_reader() if isinstance(store, Store) else store
+    return store._source.check_all() if isinstance(store, Store) else store

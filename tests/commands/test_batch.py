@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 import basinscope
 from basinscope.commands.shell_words import split_commands
-from basinscope.store import opening
+from basinscope.store import freshness
 from tests.support.reference_pages import reference
 
 
@@ -52,7 +52,7 @@ def test_batch_equals_separate_commands_and_loads_once(store, cli, run_lines, mo
     shutil.copytree(store, "copy.zarr")
     expected = [cli(*shlex.split(line.replace("run.zarr", "copy.zarr"))).json["rows"] for line in lines]
     model_loads = record_calls(monkeypatch, AutoModelForCausalLM, "from_pretrained")
-    store_opens = record_calls(monkeypatch, opening, "open_location")
+    store_opens = record_calls(monkeypatch, freshness, "open_location")
     command_result = run_lines(*lines)
     assert [json.loads(line)["rows"] for line in command_result.out.splitlines()] == expected
     assert (command_result.code, len(model_loads), len(store_opens)) == (0, 1, 1)

@@ -304,3 +304,15 @@ def test_h5py_is_usable_in_another_thread_during_each_request(server, clusters, 
     server.get_fault = use_h5py
     function(url)
     assert not blocked_requests
+
+
+@pytest.mark.parametrize("suffix", [".zip", ".h5"])
+def test_open_store_and_saved_columns_follow_the_content_of_a_url(server, clusters, suffix):
+    labels = pd.DataFrame({"id": [0], "label": "x"})
+    for name in "ab":
+        basinscope.pack(clusters, server.root / f"{name}{suffix}", where=f"group!={name}", layer=0)
+    first, second = (basinscope.open(f"{server.url}/download?file={name}{suffix}") for name in "ab")
+    basinscope.annotate(second, labels)
+    assert "label" not in first.prompts and "label" in basinscope.open(server.root / f"b{suffix}").prompts
+    shutil.copy(server.root / f"b{suffix}", server.root / f"a{suffix}")
+    assert first.prompts["label"][0] == "x"
