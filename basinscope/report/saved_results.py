@@ -15,6 +15,7 @@ from basinscope.plots.maps import load_result_dataset
 from basinscope.prompts.selection import describe_spelling_variants
 from basinscope.report.formatting import format_count
 from basinscope.store.reader import StoreReader
+from basinscope.store.result_cache import explain_fault
 from basinscope.store.schema.manifest import ActivationKey
 
 _GROUP_KEYS = ("group", "groups", "each_group", "universal_in", "marks_groups")
@@ -62,8 +63,8 @@ def list_shown_results(store: StoreReader, omitted_columns: Collection[str], omi
     for result in current:
         if _is_intermediate(result.method) or _is_sample_fit(result):
             continue
-        if (method := get_method(result.method)) and result.release in method.faulty_releases:
-            omissions.add(result.method, "computed by a release with a fault in that method, so run it again")
+        if reason := explain_fault(result.method, result.release):
+            omissions.add(result.method, reason)
         elif _was_fitted_on_outliers(result):
             omissions.add(result.method, "fitted on outliers by an earlier release")
         else:

@@ -10,7 +10,7 @@ import numpy as np
 from basinscope import __version__
 from basinscope.core.directories import get_cache_directory
 from basinscope.core.errors import DamagedStoreError
-from basinscope.core.methods import Method
+from basinscope.core.methods import Method, get_method
 from basinscope.core.result import Result, to_jsonable
 from basinscope.store.array_reader import ArrayReader
 from basinscope.store.backends.files import DirectoryBackend, FileBackend
@@ -159,6 +159,14 @@ class ResultCache:
     def _get_target_files(self) -> DirectoryBackend:
         files = self._store_files
         return files if self._store.is_writable and isinstance(files, DirectoryBackend) else self._cache_files
+
+
+def explain_fault(method_name: str, release: str | None) -> str | None:
+    """The reason why a result is outdated although its inputs are unchanged, or None."""
+    method = None if release == __version__ else get_method(method_name)  # the lookup imports every method
+    if method and release in method.faulty_releases:
+        return "computed by a release with a fault in that method, so run it again"
+    return None
 
 
 def _build_cache_key(method_name: str, key: object, origin: Origin) -> str:

@@ -121,6 +121,8 @@ def write_result_file(
         write_parts(files, key, parts)
         write_document(files, f"{key}.result", _Document(origin=origin, data=list(parts)).model_dump())
     except OSError:
+        with suppress(OSError):  # on a full disk, the parts must not keep their space
+            delete_parts(files, key, previous_checksums)
         if not is_optional:
             raise
     else:

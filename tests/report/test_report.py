@@ -262,6 +262,7 @@ def test_result_of_a_release_with_a_fault_in_its_method_is_left_out(clusters):
         rewrite_result(file, release="0.2.1")
     shown = list_shown_results(store, (), omissions := Omissions())
     assert [result.method for result in shown] == ["local"]
+    assert basinscope.results(store).rows["status"].tolist() == ["outdated", "current"]
     assert [sentence.partition(",")[0] for sentence in omissions.format_sentences()] == [
         "1 saved result (layers): computed by a release with a fault in that method"
     ]

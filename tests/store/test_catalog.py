@@ -2,10 +2,8 @@
 
 import errno
 import itertools
-import multiprocessing
 import os
 import shutil
-import signal
 from pathlib import Path
 
 import numpy as np
@@ -190,47 +188,38 @@ def test_result_larger_than_a_file_is_read_back(clusters, tmp_path, monkeypatch,
     np.testing.assert_equal(actual.arrays, result.arrays)
 
 
-def save_with_fault(path, fault, fault_index):
-    """Replace a column and add one. The file operation at `fault_index` kills the process, or finds the disk full."""
-    counter = itertools.count()
-
-    def inject_fault(function):
-        def call(*arguments, **keywords):
-            if next(counter) == fault_index:
-                if fault == "kill":
-                    os.kill(os.getpid(), signal.SIGKILL)
-                raise OSError(errno.ENOSPC, "No space left on device")
-            return function(*arguments, **keywords)
-
-        return call
-
-    os.fsync, os.replace, os.unlink = map(inject_fault, (os.fsync, os.replace, os.unlink))
-    try:
-        basinscope.annotate(path, pd.DataFrame({"id": range(36), "label": "z", "new": "n"}), overwrite=True)
-    except OSError:
-        os._exit(1)
-    os._exit(0 if next(counter) <= fault_index else 1)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("fault", ["kill", "full disk"])
 @pytest.mark.parametrize("version", [3, 4])
-def test_interrupted_save_leaves_the_old_items_or_the_new(tmp_path, fault, version):
+def test_interrupted_save_leaves_the_old_items_or_the_new(tmp_path, monkeypatch, version):
+    """The first renames in turn find the disk full. A copy from just before a rename is what SIGKILL would leave."""
     shutil.unpack_archive(FIXTURES / "release-0.3.0.zip", tmp_path)
-    shutil.unpack_archive(tmp_path / "saved.zip", source := tmp_path / "source")
+    shutil.unpack_archive(tmp_path / "saved.zip", path := tmp_path / "run.zarr")
     if version == 4:
-        basinscope.results(source, delete="imported")
-    old, names, outcomes = basinscope.open(source).prompts, set(get_reasons(source)), set()
-    multiprocessing.set_forkserver_preload([__name__, "basinscope.store.operations.annotating"])
-    for index in itertools.count(step=1 if version == 4 else 3):
-        path = shutil.copytree(source, tmp_path / str(index))
-        process = multiprocessing.get_context("forkserver").Process(target=save_with_fault, args=(path, fault, index))
-        process.start()
-        process.join()
-        prompts = basinscope.open(path).prompts
-        outcomes.add(is_old := prompts.equals(old))
-        assert is_old or prompts.equals(old.assign(label="z", new="n"))
-        assert basinscope.verify(path).summary["ok"] and set(get_reasons(path)) - {"new"} == names
-        if process.exitcode == 0:
-            break
-    assert outcomes == {True, False}
+        basinscope.results(path, delete="imported")
+    old, names, snapshots = basinscope.open(path).prompts, set(get_reasons(path)), []
+
+    def take_snapshot():
+        snapshots.append(shutil.copytree(path, tmp_path / str(len(snapshots))))
+
+    def replace(source, target, replace=os.replace):
+        if next(rename_counter) == fault_index:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        if fault_index is None:
+            take_snapshot()
+        replace(source, target)
+
+    def save():
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "replace", replace)
+            basinscope.annotate(path, pd.DataFrame({"id": range(36), "label": "z", "new": "n"}), overwrite=True)
+
+    for fault_index in range(3):  # noqa: B007 (`replace` reads it)
+        rename_counter = itertools.count()
+        with pytest.raises(OSError, match="No space"):
+            save()
+        take_snapshot()
+    fault_index = None
+    save()
+    for snapshot in snapshots:
+        assert basinscope.open(snapshot).prompts.equals(old) and set(get_reasons(snapshot)) == names
+    assert basinscope.open(path).prompts.equals(old.assign(label="z", new="n"))
+    assert len(snapshots) >= 6 and all(basinscope.verify(store).summary["ok"] for store in (snapshots[-1], path))

@@ -84,7 +84,8 @@ def assert_state(path, expected):
     assert store.prompts.to_dict("list") == expected["prompts"]
     names = basinscope.info(path).summary["directions"]
     assert {name: store.direction(name, 1).tolist() for name in names} == expected["directions"]
-    assert set(rows["status"]) == {"current"} and basinscope.verify(path).summary["ok"]
+    has_fault = rows["reason"].str.startswith("computed by a release with a fault")
+    assert set(rows["status"][~has_fault]) == {"current"} and basinscope.verify(path).summary["ok"]
     assert sorted(rows.query("kind == 'result'")["method"]) == expected["results"]
 
 

@@ -13,6 +13,7 @@ from basinscope.core.result import Result
 from basinscope.store.catalog.items import ItemKey, Origin
 from basinscope.store.opening import StoreLike, open_store
 from basinscope.store.reader import StoreReader
+from basinscope.store.result_cache import explain_fault
 from basinscope.store.result_files import ResultFile
 
 _COLUMNS = ["name", "kind", "method", "status", "reason", "origin", "parameters"]
@@ -94,7 +95,9 @@ def _describe_result(store: StoreReader, file: ResultFile) -> _Entry:
     with suppress(DamagedStoreError):
         file.read_parts()
         origin = store.results.read_origin(file)
-        entry.describe_origin(origin, store.catalog.explain_outdated(origin))
+        entry.describe_origin(
+            origin, store.catalog.explain_outdated(origin) or explain_fault(origin.method, origin.release)
+        )
         entry.method = origin.method
     return entry
 
@@ -119,5 +122,5 @@ def _delete_entries(store: StoreReader, entries: Sequence[_Entry]) -> None:
             raise InputError(
                 f"{store.name} is read-only, so its {entry.kind} {entry.name!r} cannot be deleted. Nothing was deleted."
             )
-    store.results.delete_results([entry.key for entry in entries if isinstance(entry.key, str)])
     store.catalog.delete_items([entry.key for entry in entries if isinstance(entry.key, tuple)])
+    store.results.delete_results([entry.key for entry in entries if isinstance(entry.key, str)])
