@@ -85,13 +85,13 @@ def merge(
             plan.run(
                 ([request], partial(read_window, request.rows, request.array_keys)) for request in plan.list_requests()
             )
+        notes += output_store.describe_outdated()
     duplicate_counts = _count_duplicates(sources)
     if duplicate_count := sum(duplicate_counts):
         notes.append(
             f"{duplicate_count:,} prompt(s) are duplicates of prompts in an earlier store. They are kept, so analyses "
             "count them twice. To drop them, merge copies made with pack --where."
         )
-        notes += output_store.describe_outdated()
     summary = {"store": str(out), "prompts": manifest.prompts, "layers": format_layers(manifest.layers), "notes": notes}
     rows = {"store": names, "prompts": np.diff(offsets), "first_row": offsets[:-1], "duplicates": duplicate_counts}
     return Result("merge", pd.DataFrame(rows), summary)
