@@ -72,15 +72,21 @@ class RowFormatter:
     def __init__(self, formatting: PromptFormat, columns: Collection[str], *, is_legacy: bool = False) -> None:
         self._is_legacy, system, self.notes = is_legacy, formatting.system, list[str]()
         chat_columns = columns if formatting.chat and not is_legacy else ()
-        system_field = next(filter(None, (resolve_field(name, chat_columns) for name in SYSTEM_COLUMNS)), None)
-        if system_field and system is None:
+        system_fields = (resolve_field(name, columns) for name in SYSTEM_COLUMNS if formatting.chat)
+        system_field = next(filter(None, system_fields), None)
+        if system_field and is_legacy:
+            self.notes.append(
+                f"The release that started this store ignored column {system_field.column!r}, and so do its new "
+                "prompts. Capture with --overwrite to use it as the system message."
+            )
+        elif system_field and system is None:
             system = f"{{{system_field.column}}}"
             self.notes.append(f"Used column {system_field.column!r} as each prompt's system message.")
         self._system, self._prefill = (
             None if text is None else FieldTemplate.parse(option, text, columns, is_legacy=is_legacy)
             for option, text in (("--system", system), ("--prefill", formatting.prefill))
         )
-        if system_field and self._system and not self._system.fields:
+        if system_field and not is_legacy and self._system and not self._system.fields:
             self.notes.append(f"--system is used instead of column {system_field.column!r}.")
         literal_names = re.findall(r"\{([^{}]+)\}", self._prefill.literal_text) if self._prefill else []
         self.notes += [

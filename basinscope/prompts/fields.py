@@ -46,7 +46,7 @@ class Field:
             elif isinstance(container, list) and _is_index(step, len(container)):
                 value = container[int(step)]
             else:
-                keys = f", only {format_choices(container)}" if isinstance(container, dict) else ""
+                keys = f", only {format_choices(container)}" if container and isinstance(container, dict) else ""
                 raise InputError(f"{location} has no {step!r} in {{{self.name}}}{keys}. Correct the field or the row.")
         return value
 
@@ -95,6 +95,11 @@ class FieldTemplate:
                 "row."
             )
         return text
+
+
+def escape_fields(text: str) -> str:
+    """The value of an option that renders as `text`."""
+    return text.replace("{", "{{").replace("}", "}}").replace(r"\n", r"\\n")
 
 
 def uses_legacy_rendering(provenance: Mapping[str, Any]) -> bool:

@@ -1,6 +1,7 @@
 """How a row becomes a prompt: fields, nested values, conversations, chat columns and older stores' rendering."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -15,8 +16,10 @@ from basinscope import InputError
 from basinscope.capture import residuals
 from basinscope.injection.session import InjectionSession
 from basinscope.injection.steering.prompts import SteeringPrompts
+from basinscope.prompts.fields import FieldTemplate, escape_fields
 from basinscope.prompts.table import read_prompts
 from basinscope.store.opening import open_store
+from basinscope.studies.basins.context import BasinStudy
 from tests.support.stores import capture_with_direction
 from tests.support.tiny_models import CHAT_TEMPLATE, WIDTH
 
@@ -80,6 +83,19 @@ def test_template_equals_str_format(pieces):
     template = "".join(["{x}", *pieces])
     table = read_prompts(pd.DataFrame({"x": ["{y}"]}), template=template).table
     assert table["text"][0] == template.format(x="{y}")
+
+
+@given(st.lists(st.sampled_from(["{", "}", "x", "\\", "n", "\n"])).map("".join))
+def test_escaped_text_renders_as_itself(text):
+    assert FieldTemplate.parse("--system", escape_fields(text), ["x"]).fill({}, "") == text
+
+
+def test_study_formats_a_table_without_the_stores_columns(render, tmp_path):
+    options = {"chat": True, "system": "As {x}", "prefill": "It {{is}} {x}"}
+    render([ROW], **options)
+    study = SimpleNamespace(store=open_store(tmp_path / "s"), formatting_options=options)
+    adapted = BasinStudy._adapt_formatting(study, table := pd.DataFrame({"text": ["b"]}))
+    assert render(table, overwrite=True, **adapted) == ["<s>[user]b</s>[assistant]It {is}"]
 
 
 def test_template_path_is_a_column_for_spans(render, tmp_path):

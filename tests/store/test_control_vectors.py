@@ -121,6 +121,17 @@ def test_layer_0_is_not_exported(direction_store, tmp_path, layer):
     assert not (tmp_path / "d.gguf").exists()
 
 
+def test_direction_0_is_imported_with_its_numbering_stated(store, tmp_path):
+    vectors = np.eye(2, WIDTH, dtype=np.float16)
+    path = write_gguf(tmp_path / "d.gguf", {f"direction.{index}": vector for index, vector in enumerate(vectors)})
+    summary = basinscope.direction_import(store, path, name="d").summary
+    assert "block N, counted from 0" in summary["notes"][-1]
+    basinscope.direction_import(store, path, name="shifted", layer="embed,0")
+    for name, layers in ("d", (0, 1)), ("shifted", ("embed", 0)):
+        saved = find_direction(open_store(store), name).vectors
+        np.testing.assert_array_equal([saved[layer] for layer in layers], vectors)
+
+
 @pytest.mark.parametrize(
     ("tensors", "message"),
     [

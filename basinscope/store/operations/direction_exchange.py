@@ -141,4 +141,9 @@ def direction_import(
     vectors = {layer: vector for layer, vector in direction.vectors.items() if vector.any()}
     origin = reader.catalog.create_origin(IMPORT_METHOD, {"file": direction.name}, [])
     notes = reader.catalog.save_direction(name, vectors, origin, site=direction.site, overwrite=overwrite)
+    if Path(file).suffix.lower() == ".gguf" and layer is None and 0 in direction.vectors:
+        notes.append(
+            "Read direction.N as the output of block N, counted from 0. If the file counts the embedding as 0, or "
+            "starts at a later block, pass its layers as --layer."
+        )
     return Result("import", pd.DataFrame(), {"name": name, "layers": format_layers(vectors), "notes": notes})

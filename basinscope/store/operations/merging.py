@@ -19,6 +19,7 @@ from basinscope.core.progress import track_progress
 from basinscope.core.result import Result
 from basinscope.store.chat_time import have_same_chat_time
 from basinscope.store.opening import StoreLike, open_store
+from basinscope.store.operations.rendering_checks import require_same_rendering
 from basinscope.store.reader import StoreReader
 from basinscope.store.schema.checksums import compute_checksum
 from basinscope.store.schema.layout import StoreLayout
@@ -120,6 +121,7 @@ def _plan_layout(sources: Sequence[StoreReader], names: Sequence[str], notes: li
     keys = [key for key in first.activation_keys if all(key in other.activation_keys for other in manifests)]
     for source in sources:
         _check_compatible(sources[0], source, keys)
+    require_same_rendering(sources)
     if not have_same_chat_time(sources):
         times = format_choices(other.chat_time or "unknown" for other in manifests)
         raise InputError(

@@ -14,6 +14,8 @@ import basinscope
 from basinscope.core.errors import InputError
 from basinscope.core.layers import Layer, get_layer_depth
 from basinscope.core.result import Result
+from basinscope.injection.session import InjectionSession
+from basinscope.prompts.fields import escape_fields
 from basinscope.prompts.selection import RowCondition
 from basinscope.sae import find_sae
 from basinscope.store.catalog.items import IMPORT_METHOD
@@ -83,13 +85,26 @@ class BasinStudy:
         model, path = model or self.model, self.findings.directory.path / f"{name}.zarr"
         chat = self.formatting_options["chat"] and model.has_chat_template
         tokens = self.tokens if chat or self.tokens != "last-user" else "last"
-        options = {"tokens": tokens, **self.capture_options, **(self.formatting_options if chat else {}), **options}
+        options = {
+            "tokens": tokens,
+            **self.capture_options,
+            **(self._adapt_formatting(table) if chat else {}),
+            **options,
+        }
         text_column = None if chat and "messages" in table else "text"
         try:
             basinscope.capture_prompts(table, model, path, text_column=text_column, **options)
         except InputError as error:
             raise StudyAbortedError(str(error)) from error
         return open_store(path)
+
+    def _adapt_formatting(self, table: pd.DataFrame) -> dict[str, Any]:
+        """A table that lacks the main store's columns is formatted as `inject` formats a new prompt."""
+        if set(self.store.manifest.columns) <= set(table):
+            return self.formatting_options
+        shared = InjectionSession(self.store).formatter.shared_format
+        texts = {"system": shared.system, "prefill": shared.prefill}
+        return self.formatting_options | {name: text and escape_fields(text) for name, text in texts.items()}
 
     @cached_property
     def compass_groups(self) -> CompassGroups:
