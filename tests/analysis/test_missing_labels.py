@@ -60,3 +60,10 @@ def test_changing_a_compared_column_outdates_the_result(clusters):
     for scores, expected in (np.arange(90), [30]), (np.arange(90) - 30, [30, 30]):
         basinscope.annotate(clusters, pd.DataFrame({"id": range(90), "score": scores}), overwrite=True)
         assert basinscope.analyze_centroids(clusters, by="group", where="score<30").rows["size"].tolist() == expected
+
+
+def test_grouping_by_a_blank_column_is_an_error(tmp_path):
+    store = import_groups(tmp_path / "blank.zarr", "")
+    assert "ari_with_groups" not in basinscope.analyze_basins(store).summary
+    with pytest.raises(basinscope.InputError, match="No selected prompt has a label in column 'group'"):
+        basinscope.analyze_centroids(store, by="group")

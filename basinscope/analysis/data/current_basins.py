@@ -92,7 +92,9 @@ def resolve_groups(dataset: Dataset, by: str | None = None, options: BasinOption
     Call it before `Dataset.include_ids`, which changes the sample that basins would be fitted on.
     """
     if by is not None:
-        return _group_by_column(dataset, by)
+        if not (groups := _group_by_column(dataset, by)).names:
+            raise InputError(f"No selected prompt has a label in column {groups.column!r}. Change --by or --where.")
+        return groups
     fit_dataset, clustering, sample = _resolve_fit(dataset, options)
     basins, parameters = assign_basins(fit_dataset, clustering), asdict(clustering)
     if fit_dataset is not dataset:

@@ -61,8 +61,6 @@ def select_centroids(
             selection = Selection(key.layer, key.tokens, where, keep_outliers=keep_outliers, site=key.site)
             dataset = load_dataset(store, selection)
             groups = resolve_groups(dataset, column)
-            if not groups.names:
-                raise InputError(f"No selected prompt has a label in column {column!r}. Change --by or --where.")
             notes.extend(dataset.annotate_summary({}, column)["notes"])
             sizes = np.bincount(groups.labels[groups.labels >= 0])
             labels = pd.DataFrame({"id": groups.names, "layer": key.layer, "size": sizes})
