@@ -16,7 +16,9 @@ const searchInput = getElement("search");
 // `options` has pairs of a value for `state[stateKey]` and a label. A menu without a choice is hidden.
 function renderMenu(id, stateKey, options, shownValue = state[stateKey]) {
   const select = getElement(id);
-  select.replaceChildren(...options.map(([value, label]) => new Option(truncateMiddle(label, MAX_OPTION_LENGTH), value ?? "")));
+  select.replaceChildren(
+    ...options.map(([value, label]) => new Option(truncateMiddle(label, MAX_OPTION_LENGTH), value ?? "")),
+  );
   select.selectedIndex = Math.max(
     0,
     options.findIndex(([value]) => value === shownValue),
@@ -64,7 +66,8 @@ function renderCaption() {
       sentences.push(`It was fitted on ${formatCount(tsneCount)}; each of the others is drawn among its nearest.`);
     if (absentCount) sentences.push(`It omits ${formatCount(absentCount)} that were not clustered. PCA shows them.`);
   }
-  if (basins && view.coloring.key === "basin") sentences.push(`Basins: ${basins.description}, in ${basins.space} space.`);
+  if (basins && view.coloring.key === "basin")
+    sentences.push(`Basins: ${basins.description}, in ${basins.space} space.`);
   if (view.grouping.lensLayer)
     sentences.push(`The legend has each group's top lens tokens at layer ${view.grouping.lensLayer}.`);
   const subject = `${SPACE_NAMES[view.space]} of layer ${name}, site ${site}, tokens ${tokens}.`;
