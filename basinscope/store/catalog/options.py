@@ -5,7 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from basinscope.core.errors import InputError
-from basinscope.prompts.selection import find_column, split_condition
+from basinscope.prompts.fields import find_field
+from basinscope.prompts.selection import split_condition
 
 COLUMN_PARAMETERS = (
     "by",
@@ -26,7 +27,7 @@ def list_read_columns(parameters: Mapping[str, Any], columns: Collection[str]) -
         for text in _iterate_strings(parameters.get(parameter)):
             with suppress(InputError):
                 is_condition = parameter in CONDITION_PARAMETERS
-                names.append(split_condition(text, columns)[0] if is_condition else find_column(columns, text))
+                names.append(split_condition(text, columns)[0] if is_condition else find_field(columns, text).column)
     return list(dict.fromkeys(names))
 
 
