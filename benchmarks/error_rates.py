@@ -30,6 +30,7 @@ Sampler = Callable[[np.random.Generator], LabeledPoints]
 PValues = dict[str, float | list[float] | None]
 
 ARI, HORSESHOE = "mean ARI", "horseshoe, 2-d"
+_ROW_COUNT_RANGE = 40, 200
 _ACTIVATION_MODELS = {
     "GPT-2": (MODELS["GPT-2"], (1, 7, 11)),
     "Pythia-160M": ("EleutherAI/pythia-160m", (1, 7, 11)),
@@ -40,7 +41,7 @@ _ACTIVATION_TOKENS = ("mean", "last", "last")
 
 
 def sample_unimodal(scales: np.ndarray, rng: np.random.Generator, kind: str = "normal") -> LabeledPoints:
-    shape = (int(rng.integers(40, 400)), len(scales))
+    shape = (int(rng.integers(*_ROW_COUNT_RANGE)), len(scales))
     samplers = {"normal": rng.standard_normal, "uniform": rng.random, "heavy": partial(rng.standard_t, 3)}
     samplers["log-normal"] = partial(rng.lognormal, 0, 1)
     return samplers[kind](shape) * scales, None
@@ -52,7 +53,7 @@ def sample_uniform_ball(width: int, rng: np.random.Generator) -> LabeledPoints:
 
 
 def sample_uniform_triangle(rng: np.random.Generator) -> LabeledPoints:
-    return rng.dirichlet(np.ones(3), rng.integers(40, 400)), None
+    return rng.dirichlet(np.ones(3), rng.integers(*_ROW_COUNT_RANGE)), None
 
 
 def sample_multivariate_t(width: int, rng: np.random.Generator) -> LabeledPoints:

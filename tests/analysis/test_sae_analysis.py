@@ -169,3 +169,9 @@ def test_training_rejects_invalid_options(clusters, tmp_path, cli, options, mess
 def test_transforms_apply_to_codes(encoded_store, space):
     result = basinscope.analyze_layers(encoded_store, sae="sae", space=space, shuffles=0)
     assert result.parameters["sae"] == "sae" and result.rows["group_accuracy"][0] > 0.9
+
+
+def test_clusters_of_codes_are_tested_on_the_stored_vectors(encoded_store):
+    of_codes, of_vectors = (basinscope.analyze_clusters(encoded_store, sae=sae, draws=3) for sae in ("sae", None))
+    assert of_codes.summary["ari_with_groups"] == 1
+    assert of_codes.summary["modularity"] == of_vectors.summary["modularity"]

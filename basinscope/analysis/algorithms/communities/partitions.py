@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import entr
 
 from basinscope.analysis.algorithms.communities.graph import NeighborGraph
-from basinscope.analysis.algorithms.group_statistics import build_averaging_matrix
+from basinscope.analysis.algorithms.group_statistics import build_averaging_matrix, compute_adjusted_rand_index
 from basinscope.analysis.algorithms.points import compute_squared_norms
 from basinscope.analysis.algorithms.spaces import normalize_rows
 
@@ -74,7 +74,10 @@ def select_partition(graph: NeighborGraph, partitions: list[Partition]) -> Parti
     modular = (partition for partition in candidates if partition.modularity >= min_modularity)
     best = max(modular, key=lambda partition: partition.penalized_silhouette)
     coarser = (partition for partition in candidates if partition.cluster_count <= best.cluster_count)
-    return max(coarser, key=lambda partition: partition.silhouette)
+    best = max(coarser, key=lambda partition: partition.silhouette)
+    # Of the resolutions that give these clusters, the median is the likeliest to give them in a subsample too.
+    equal = [partition for partition in candidates if compute_adjusted_rand_index(partition.labels, best.labels) == 1]
+    return equal[len(equal) // 2]
 
 
 def _refine_communities(graph: NeighborGraph, labels: np.ndarray, resolution: float) -> Partition:
