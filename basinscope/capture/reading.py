@@ -140,7 +140,8 @@ def _gather_vectors(sources: dict[StateBuffer, np.ndarray], layer: Layer, width:
     if len(sources) == 1:
         ((buffer, (_, source_rows)),) = sources.items()
         return buffer.read(layer, source_rows)
-    vectors = np.empty((sum(pairs.shape[1] for pairs in sources.values()), width), dtype=np.float32)
+    dtype = next(iter(sources)).read(layer, slice(0)).dtype
+    vectors = np.empty((sum(pairs.shape[1] for pairs in sources.values()), width), dtype)
     for buffer, (target_rows, source_rows) in sources.items():
         vectors[target_rows] = buffer.read(layer, source_rows)
     return vectors

@@ -118,7 +118,10 @@ class Response:
         if self.buffer is not None:
             rows = slice(self.rows.start, self.rows.stop)
             states = [self.buffer.read(layer, rows) for layer in self.layers]
-            self._states, self.buffer = np.array(states) if states else np.empty((0, 1, 0), dtype=np.float32), None
+            self._states, self.buffer = (
+                np.array(states, np.float32) if states else np.empty((0, 1, 0), np.float32),
+                None,
+            )
 
     def count_remaining_tokens(self, request: Request) -> int:
         return request.max_new_tokens - len(self.new_tokens) if self.end_token is None else 0

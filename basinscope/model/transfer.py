@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from ml_dtypes import bfloat16
 
 from basinscope.model import cuda
 
@@ -28,14 +29,11 @@ class HostCopy:
             self._tensor, self._event = cuda.start_download(tensor)
         else:
             self._tensor = tensor.cpu()
-        self._is_bfloat16 = tensor.dtype == torch.bfloat16
-        self._array = (self._tensor.view(torch.uint16) if self._is_bfloat16 else self._tensor).numpy()
+        is_bfloat16 = tensor.dtype == torch.bfloat16
+        self._array = self._tensor.view(torch.uint16).numpy().view(bfloat16) if is_bfloat16 else self._tensor.numpy()
 
     def read(self, index: object = ...) -> np.ndarray:
-        """Wait for the copy, and return `tensor[index]`, as float32 if it is in half precision. Thread-safe."""
+        """Wait for the copy, and return `tensor[index]`. Thread-safe."""
         if self._event:
             self._event.synchronize()
-        values = self._array[index]  # type: ignore[call-overload]
-        if self._is_bfloat16:  # the high half of a float32
-            return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
-        return values.astype(np.float32) if values.dtype == np.float16 else values
+        return self._array[index]  # type: ignore[call-overload]

@@ -2,9 +2,14 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 from numcodecs import Blosc
 
 from basinscope.store.backends.blosc_frames import encode_frame
+
+
+def encode(chunk):
+    return b"".join(encode_frame(chunk, "zstd"))
 
 
 def truncate_to_bfloat16(values):
@@ -19,7 +24,14 @@ def draw_random_bits(rng, shape, mask):
 @pytest.mark.parametrize("mask", [0, 0xFFFF_0000, 0xFFFF_E000, 0xFFFF_FF00, 0xFF00_0000, 0x0001_0000, 0xFFFF_FFFF])
 def test_the_library_decodes_every_bit(shape, mask):
     chunk = draw_random_bits(np.random.default_rng([mask, *shape]), shape, mask)
-    assert Blosc().decode(encode_frame(chunk, "zstd")) == chunk.tobytes()
+    assert Blosc().decode(encode(chunk)) == chunk.tobytes()
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 4_099), (256, 5_376)])
+def test_bfloat16_is_decoded_as_float32(shape):
+    values = draw_random_bits(np.random.default_rng(shape), shape, 0xFFFF_0000)
+    chunk = (values.view("<u4") >> 16).astype(np.uint16).view(bfloat16)
+    assert Blosc().decode(encode(chunk)) == values.tobytes()
 
 
 def test_one_value_with_more_precision_is_preserved():
@@ -27,12 +39,12 @@ def test_one_value_with_more_precision_is_preserved():
     for bit in range(16):
         changed = chunk.copy()
         changed.view("<u4")[-1, -1] |= 1 << bit
-        assert Blosc().decode(encode_frame(changed, "zstd")) == changed.tobytes()
+        assert Blosc().decode(encode(changed)) == changed.tobytes()
 
 
 def test_frames_are_as_small_as_the_library_makes_them_and_padding_is_free():
     chunk = truncate_to_bfloat16(np.random.default_rng(0).normal(size=(256, 4_096)))
-    size = len(encode_frame(chunk, "zstd"))
+    size = len(encode(chunk))
     assert size < len(Blosc("zstd", 1, Blosc.SHUFFLE, 256 << 10).encode(chunk)) < 1.4 * chunk.size
     chunk[16:] = np.nan
-    assert len(encode_frame(chunk, "zstd")) < 1.1 * size / 16
+    assert len(encode(chunk)) < 1.1 * size / 16

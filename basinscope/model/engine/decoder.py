@@ -129,7 +129,7 @@ class Decoder:
                     self._append_step(
                         [(cache.requests[index], responses[index]) for index in indices],
                         token_ids.read().tolist(),
-                        states.read(),
+                        states.read().astype(np.float32, copy=False),
                         step.depths,
                     )
                 remaining = list(map(count_remaining, indices))

@@ -118,7 +118,7 @@ class ActivationBuffer:
         self._states = HostCopy(states)
 
     def read(self, layer: Layer, rows: slice | np.ndarray) -> np.ndarray:
-        """Wait for the copy, and return float32 vectors. Raises if one is not finite. Thread-safe."""
+        """Wait for the copy, and return vectors in the model's dtype. Raises if one is not finite. Thread-safe."""
         index = self._index_by_depth[get_layer_depth(layer)], rows
         if not self._is_finite.read(index).all():
             raise create_overflow_error(f"at layer {layer}", self._model_dtype)

@@ -34,38 +34,50 @@ _HUFFMAN_OPTIONS: dict[int, int] = {
     zstd.CompressionParameter.min_match: 7,
 }
 
+type FramePart = bytes | np.ndarray
 
-def encode_frame(chunk: np.ndarray, compressor: Compressor) -> bytes:
-    """`chunk` must be C-contiguous and little-endian."""
-    block_count = math.gcd(chunk.size, 1 << ((chunk.size - 1) // _MAX_PLANE_BYTES).bit_length())
-    if compressor == "zstd" and chunk.dtype == "<f4" and chunk.size >= _MIN_PLANE_BYTES:
-        blocks = chunk.view("<u4").reshape(block_count, -1)
-        used_bits = int(np.bitwise_or.reduce(blocks, axis=None))
+
+def encode_frame(chunk: np.ndarray, compressor: Compressor) -> list[FramePart]:
+    """Return the parts to concatenate. `chunk` must be C-contiguous and little-endian. bfloat16 becomes float32."""
+    is_bfloat16 = chunk.dtype.name == "bfloat16"
+    if compressor == "zstd" and (is_bfloat16 or chunk.dtype == "<f4") and chunk.size >= _MIN_PLANE_BYTES:
+        block_count = math.gcd(chunk.size, 1 << ((chunk.size - 1) // _MAX_PLANE_BYTES).bit_length())
+        blocks = chunk.view(f"<u{chunk.itemsize}").reshape(block_count, -1)
+        used_bits = 0xFFFF0000 if is_bfloat16 else int(np.bitwise_or.reduce(blocks, axis=None))
         if not used_bits & 0xFF:
             return _encode_blocks(blocks, used_bits)
-    return Blosc(compressor, BLOSC_LEVEL, Blosc.SHUFFLE, BLOSC_BLOCK_BYTES).encode(chunk)
+    codec = Blosc(compressor, BLOSC_LEVEL, Blosc.SHUFFLE, BLOSC_BLOCK_BYTES)
+    return [codec.encode(chunk.astype("<f4") if is_bfloat16 else chunk)]
 
 
-def _encode_blocks(blocks: np.ndarray, used_bits: int) -> bytes:
-    """`blocks` is `[block, value]` uint32, and `used_bits` is the bitwise or of its values."""
+def _encode_blocks(blocks: np.ndarray, used_bits: int) -> list[FramePart]:
+    """`blocks` is `[block, value]`: the bits of float32 values, or their high halves. `used_bits` is their union."""
     encoded = [[part for index in range(4) for part in _encode_plane(block, index, used_bits)] for block in blocks]
     sizes = [sum(map(len, parts)) for parts in encoded]
     *offsets, frame_size = accumulate(sizes, initial=_HEADER.size + 4 * len(blocks))
-    header = _HEADER.pack(2, 1, _ZSTD_WITH_BYTE_SHUFFLE, 4, blocks.nbytes, blocks[0].nbytes, frame_size)
+    header = _HEADER.pack(2, 1, _ZSTD_WITH_BYTE_SHUFFLE, 4, 4 * blocks.size, 4 * blocks.shape[1], frame_size)
     offset_table = struct.pack(f"<{len(offsets)}I", *offsets)
-    return b"".join([header, offset_table, *(part for parts in encoded for part in parts)])
+    return [header, offset_table, *(part for parts in encoded for part in parts)]
 
 
-def _encode_plane(block: np.ndarray, index: int, used_bits: int) -> tuple[bytes, bytes]:
-    """Return the size prefix and the stream of byte `index` of each value."""
+def _encode_plane(block: np.ndarray, index: int, used_bits: int) -> tuple[bytes, FramePart]:
+    """Return the size prefix and the stream of byte `index` of each float32 value."""
+    stream: FramePart
     if not used_bits >> 8 * index & 0xFF:
         stream = _compress_zeros(len(block))
     else:
-        plane = np.right_shift(block, 8 * index, out=np.empty(len(block), np.uint8), casting="unsafe")
+        plane = _extract_bytes(block, index - 4 + block.itemsize)
         stream = zstd.compress(plane.data, options=_REPEAT_OPTIONS if index == _MANTISSA_PLANE else _HUFFMAN_OPTIONS)
         if len(stream) >= len(plane):  # Blosc reads a stream of the plane's size as uncompressed
-            stream = plane.tobytes()
+            stream = plane
     return struct.pack("<I", len(stream)), stream
+
+
+def _extract_bytes(values: np.ndarray, offset: int) -> np.ndarray:
+    """Byte `offset` of each value. Truncating an unaligned view is vectorized, unlike a strided copy."""
+    plane = np.empty(len(values), np.uint8)
+    plane[:-1], plane[-1] = np.ndarray(len(values) - 1, values.dtype, values, offset), values[-1] >> 8 * offset & 0xFF
+    return plane
 
 
 @lru_cache(16)

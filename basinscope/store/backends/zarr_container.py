@@ -8,7 +8,7 @@ import asyncio
 import json
 import math
 import struct
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import google_crc32c
@@ -81,12 +81,17 @@ class _ChunkReader(MemoryStore):
 def _encode_chunk(spec: ArraySpec, values: np.ndarray) -> bytes:
     """Apply the codecs of `_build_metadata`. zarr's own pipeline copies each chunk, and runs on one event loop."""
     dtype = object if spec.dtype == "string" else np.dtype(spec.dtype).newbyteorder("<")
+    dtype = values.dtype if values.dtype.name == "bfloat16" else dtype  # the encoder widens it with no copy
     chunk = np.ascontiguousarray(values, dtype)
     if len(chunk) < spec.chunk_rows:
-        padding = np.full((spec.chunk_rows - len(chunk), *chunk.shape[1:]), _FILL_VALUES[spec.dtype], dtype)
+        padding = np.full(
+            (spec.chunk_rows - len(chunk), *chunk.shape[1:]),
+            np.nan if spec.dtype == "float32" else _FILL_VALUES[spec.dtype],
+            dtype,
+        )
         chunk = np.concatenate([chunk, padding])
-    encoded = bytes(VLenUTF8().encode(chunk)) if spec.dtype == "string" else encode_frame(chunk, spec.compressor)
-    return b"".join([encoded, struct.pack("<I", google_crc32c.value(encoded))])  # unlike +, join releases the GIL
+    parts = [bytes(VLenUTF8().encode(chunk))] if spec.dtype == "string" else encode_frame(chunk, spec.compressor)
+    return b"".join([*parts, struct.pack("<I", reduce(google_crc32c.extend, parts, 0))])
 
 
 class ZarrContainer:
