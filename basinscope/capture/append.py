@@ -1,5 +1,7 @@
 """Finds the prompts that `--append` must add. Appending is idempotent."""
 
+from itertools import count, islice
+
 import numpy as np
 import pandas as pd
 
@@ -12,13 +14,12 @@ from basinscope.store.reader import StoreReader
 def find_rows_to_append(store: StoreReader, prompts: PromptTable) -> tuple[pd.DataFrame, np.ndarray]:
     """Return the prompt table after the append, and the indices of the new rows in `prompts`."""
     stored, incoming = store.read_planned_prompts(), prompts.table
-    if not prompts.has_ids:
+    if not (prompts.has_ids or _matches_by_row_number(stored, prompts)):
         start_row = _find_start_row(store, stored, prompts)
         stored_ids = stored["id"].iloc[start_row : start_row + len(incoming)].tolist()
-        new_ids = [str(row) for row in range(start_row + len(stored_ids), start_row + len(incoming))]
-        if colliding_ids := set(new_ids) & set(stored["id"]):
-            raise InputError(f"The new prompts would get the stored id {min(colliding_ids)!r}. Give them an id column.")
-        incoming = incoming.assign(id=stored_ids + new_ids)
+        taken_ids = set(stored["id"])
+        free_ids = (name for name in map(str, count(len(stored))) if name not in taken_ids)
+        incoming = incoming.assign(id=[*stored_ids, *islice(free_ids, len(incoming) - len(stored_ids))])
     rows = pd.Index(stored["id"]).get_indexer(incoming["id"])
     is_stored = rows >= 0
     for column in incoming:
@@ -34,12 +35,25 @@ def find_rows_to_append(store: StoreReader, prompts: PromptTable) -> tuple[pd.Da
     return table, np.flatnonzero(~is_stored)
 
 
+def _list_content_columns(stored: pd.DataFrame, prompts: PromptTable) -> list[str]:
+    """The columns that identify a prompt without an id. A conversation's text is only its last turn."""
+    system_columns = [name for name in prompts.table if str(name).casefold() in SYSTEM_COLUMNS]
+    return [name for name in ("text", *prompts.stored_chat_columns, *system_columns) if name in stored]
+
+
+def _matches_by_row_number(stored: pd.DataFrame, prompts: PromptTable) -> bool:
+    """Whether the file's row numbers can serve as ids, as when the store holds another subset of the same file."""
+    rows, columns = pd.Index(stored["id"]).get_indexer(prompts.table["id"]), _list_content_columns(stored, prompts)
+    if not (is_stored := rows >= 0).any():
+        return prompts.is_subset
+    return bool(
+        (stored[columns].iloc[rows[is_stored]].to_numpy() == prompts.table[columns][is_stored].to_numpy()).all()
+    )
+
+
 def _find_start_row(store: StoreReader, stored: pd.DataFrame, prompts: PromptTable) -> int:
     """Return the store row at which prompts without ids start: where they were added before, or after the last."""
-    # A conversation's text is only its last turn.
-    incoming = prompts.table
-    system_columns = [name for name in incoming if str(name).casefold() in SYSTEM_COLUMNS]
-    columns = [name for name in ("text", *sorted(prompts.chat_columns), *system_columns) if name in stored]
+    incoming, columns = prompts.table, _list_content_columns(stored, prompts)
     stored_rows, incoming_rows = stored[columns].to_numpy().tolist(), incoming[columns].to_numpy().tolist()
     for start in store.manifest.additions:
         overlap = stored_rows[start : start + len(incoming_rows)]

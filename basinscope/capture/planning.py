@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from datetime import datetime
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from basinscope.core import limits
 from basinscope.core.errors import InputError
 from basinscope.core.hub import format_model_name
 from basinscope.core.layers import EMBED, Layer, LayerChoice, Site, parse_layers
-from basinscope.model.formatting import PromptFormat, RowFormatter, TokenizerLike, create_renderer
+from basinscope.model.formatting import PromptFormat, RowFormatter, TokenizerLike, create_renderer, get_added_token_ids
 from basinscope.prompts.selection import find_column
 from basinscope.prompts.table import PromptTable
 from basinscope.store.chat_time import get_chat_time
@@ -39,8 +39,6 @@ class ModelLike(TokenizerLike, Protocol):
 
     @property
     def dtype(self) -> str: ...
-
-    def get_setting(self, name: str) -> Any: ...
 
 
 @dataclass
@@ -110,6 +108,8 @@ def plan_capture(
     if "generated" in choices and not generated:
         raise InputError("--tokens generated is the mean over the steps of --generate. Add --generate N.")
     options = {"template": template, **asdict(formatting)}
+    if not formatting.bos or (not formatting.chat and get_added_token_ids(model)[0]):
+        del options["bos"]  # it changes no token, so the store equals one that was captured without it
     chat_time, conflicts = None, []
     if formatting.chat:
         renderer = create_renderer(model, formatting)
@@ -135,7 +135,7 @@ def plan_capture(
     stored_count = len(table) - len(rows)
     tokens, truncated_count = builder.build(table.iloc[stored_count:].set_axis(rows), prompts.chats)
     if base is not None:
-        stored_tokens = builder.add_missing_ranges(base.tokens, table.iloc[:stored_count], prompts.chat_columns)
+        stored_tokens = builder.add_missing_ranges(base.tokens, table.iloc[:stored_count], prompts.stored_chat_columns)
         tokens = stored_tokens.concatenate(tokens)
     for choice in (choice for choice in choices if choice == "last-user" or choice.startswith("-")):
         if short_rows := [row for row in range(len(table)) if tokens.get_position(choice, row) < 0]:

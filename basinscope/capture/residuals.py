@@ -31,6 +31,8 @@ from basinscope.core.types import Dtype, ModelSource
 from basinscope.model import AdapterSource
 from basinscope.model.formatting import PromptFormat
 from basinscope.prompts.fields import uses_legacy_rendering
+from basinscope.prompts.selection import RowCondition
+from basinscope.prompts.subsets import select_prompts
 from basinscope.prompts.table import PromptSource, read_prompts
 from basinscope.sae.encoding import MEAN_TOKENS_ERROR, SaeNames, encode_all, find_saes, plan_encoding, remove_codes
 from basinscope.store.opening import open_store
@@ -61,6 +63,11 @@ def capture_prompts(
     system: str | None = None,
     prefill: str | None = None,
     chat_options: Mapping[str, Any] | None = None,
+    bos: bool = False,
+    each_turn: bool = False,
+    where: RowCondition | None = None,
+    sample: int | None = None,
+    seed: int = 0,
     generate: int | None = None,
     generate_layer: LayerChoice | None = None,
     sae: SaeNames | None = None,
@@ -98,6 +105,14 @@ def capture_prompts(
     site
         `"resid"` for the residual stream, `"attn"` or `"mlp"` for what each adds to it, `"heads"` for the input of the
         attention's output projection, or a list of these. None selects `"resid"`, or with `append` the stored sites.
+    bos
+        Start each prompt with BOS, where the tokenizer or the chat template adds none.
+    each_turn
+        With `chat`, store a row for each user message of a conversation, with the messages up to it. The columns
+        `conversation` and `turn` hold the conversation's id and the turn's number, from 1.
+    sample
+        Keep this number of prompts, drawn with `seed` from those that `where` selects. With `each_turn`, it counts
+        conversations.
     generate
         Decode this number of greedy steps, and store their text and states.
     generate_layer
@@ -123,15 +138,18 @@ def capture_prompts(
     >>> basinscope.capture_prompts("prompts.csv", "openai-community/gpt2", "run.zarr", layer="4,8")
     """
     check_output_paths({"--out": out}, [prompts, model, sae, adapter])
-    formatting = PromptFormat(chat, system, prefill, dict(chat_options or {}), truncate)
+    formatting = PromptFormat(chat, system, prefill, dict(chat_options or {}), truncate, bos)
     choices = list(dict.fromkeys(map(parse_token_choice, [tokens] if isinstance(tokens, str) else tokens or ())))
     sites = list(dict.fromkeys(map(parse_site, [site] if isinstance(site, str) else site or ())))
     selection = ArraySelection(layer, choices, generate, generate_layer, append, sites)
     loading = LoadOptions(revision, device, dtype, trust_remote_code, adapter, allow_other_model)
     options = _CaptureOptions(model, loading, selection, sae, out, overwrite, progress)
     _validate_options(options, formatting, dry_run)
+    if each_turn and not chat:
+        raise InputError("--each-turn splits conversations. Add --chat.")
     is_legacy = not overwrite and _has_legacy_store(out)
     table = read_prompts(prompts, text_column=text_column, template=template, chat=chat, is_legacy=is_legacy)
+    table = select_prompts(table, each_turn=each_turn, where=where, sample=sample, seed=seed)
     source = CaptureInput(table, formatting, template, text_column)
     return _estimate_capture(source, options) if dry_run else _capture_to_store(source, options)
 

@@ -90,9 +90,8 @@ class TokenTableBuilder:
 
 
 def _parse_stored_chats(table: pd.DataFrame, chat_columns: Collection[str], is_legacy: bool) -> dict[int, Messages]:
-    """The prompt table holds a conversation as JSON, and renames a source column `text`."""
     chats = {}
-    for column in table.columns.intersection(["source_text" if name == "text" else name for name in chat_columns]):
+    for column in table.columns.intersection(list(chat_columns)):
         for row, cell in enumerate(table[column]):
             if messages := parse_messages(cell, f"Stored row {row}", is_legacy=is_legacy):
                 chats[row] = messages

@@ -13,6 +13,8 @@ from basinscope.commands.options import (
     LoadingOptions,
     ModelName,
     Saes,
+    Seed,
+    Where,
     parse_chat_options,
 )
 from basinscope.commands.registration import register_command
@@ -23,6 +25,11 @@ if TYPE_CHECKING:
 
 
 class _CaptureOptions(FormattingOptions, LoadingOptions, total=False):
+    bos: Annotated[bool, Option("--bos", help="Start each prompt with BOS, where the tokenizer adds none.")]
+    each_turn: Annotated[bool, Option("--each-turn", help="Store a row for each user turn of a conversation.")]
+    where: Where
+    sample: Annotated[int | None, Option(metavar="N", help="Keep a random sample of N prompts or conversations.")]
+    seed: Seed
     layer: Annotated[str | None, Option(help="3, 3,5,8, 0-11, embed or all.", show_default="all")]
     tokens: Annotated[
         list[str] | None,

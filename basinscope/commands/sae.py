@@ -61,7 +61,10 @@ def encode(
     device: Device = "auto",
     progress: bool = False,
 ) -> Result:
-    """Encode the stored vectors with an SAE. Run it again to resume, repair or update the codes."""
+    """Encode the stored vectors with an SAE. Run it again to resume, repair or update the codes.
+
+    An SAE that was trained with BOS, such as gpt2-small-res-jb, needs a store from capture --bos.
+    """
     return basinscope.sae_encode(
         store,
         sae,

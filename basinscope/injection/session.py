@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from basinscope.model.loading import Model
 
 _TEXT_PLACEHOLDER = "basinscope7text7placeholder"
-_CHAT_OPTIONS = ("chat", "system", "prefill", "chat_options")
+_FORMAT_OPTIONS = ("chat", "system", "prefill", "chat_options", "bos")
 
 
 class InjectionSession:
@@ -129,9 +129,9 @@ class InjectionSession:
 
     @cached_property
     def stored_format(self) -> PromptFormat:
-        """The chat settings of the store's capture, with their fields not filled in."""
+        """The chat and BOS settings of the store's capture, with their fields not filled in."""
         options = self.store.manifest.options
-        return PromptFormat(**{key: options[key] for key in _CHAT_OPTIONS if key in options})
+        return PromptFormat(**{key: options[key] for key in _FORMAT_OPTIONS if key in options})
 
     @cached_property
     def formatter(self) -> RowFormatter:
@@ -141,7 +141,7 @@ class InjectionSession:
         self, prompts: Sequence[str | Messages], *, raw: bool = False, row_formats: Sequence[PromptFormat] | None = None
     ) -> list[list[int]]:
         """Return each prompt's token ids, with the chat settings of the store's capture unless `raw`."""
-        prompt_format = PromptFormat() if raw else self.formatter.shared_format
+        prompt_format = PromptFormat(bos=self.stored_format.bos) if raw else self.formatter.shared_format
         chat_time = self._get_chat_time(prompt_format) if prompt_format.chat and prompts else None
         names = [str(prompt)[:40] for prompt in prompts]
         encoded = encode_prompts(self.model, names, prompts, prompt_format, chat_time, row_formats)

@@ -36,6 +36,8 @@ class TokenizerLike(Protocol):
     def special_tokens(self) -> dict[str, Any]:
         """The template variables that the tokenizer defines, such as `bos_token`."""
 
+    def get_setting(self, name: str) -> Any: ...
+
     def tokenize(self, texts: list[str], *, add_special_tokens: bool) -> list[TokenizedText]: ...
 
 
@@ -46,6 +48,8 @@ class PromptFormat:
     prefill: str | None = None
     chat_options: dict[str, Any] = field(default_factory=dict)
     truncate: bool = False
+    bos: bool = False
+    """Start with BOS, also where neither the tokenizer nor the chat template adds it."""
 
     def __post_init__(self) -> None:
         if not self.chat and (self.system is not None or self.prefill is not None or self.chat_options):
@@ -186,6 +190,15 @@ def get_added_token_ids(model: TokenizerLike) -> tuple[list[int], list[int]]:
     return all_ids[:start], all_ids[start + len(text_ids) :]
 
 
+def _get_bos_ids(model: TokenizerLike) -> list[int]:
+    """The tokenizer's BOS, or else the config's. GPT-2's tokenizer files name none."""
+    if bos_text := model.special_tokens.get("bos_token"):
+        return model.tokenize([bos_text], add_special_tokens=False)[0][0]
+    if not isinstance(bos_id := model.get_setting("bos_token_id"), int):
+        raise InputError(f"Model {model.name!r} defines no BOS token. Leave out --bos, or put a token in --template.")
+    return [bos_id]
+
+
 def encode_prompts(
     model: TokenizerLike,
     ids: Sequence[str],
@@ -201,6 +214,8 @@ def encode_prompts(
     row_formats = [formatting] * len(prompts) if row_formats is None else row_formats
     renderer = PromptRenderer(model, formatting, chat_time)
     prefix_ids = [] if formatting.chat else get_added_token_ids(model)[0]  # a chat template writes its own BOS
+    if formatting.bos and not prefix_ids:
+        prefix_ids = _get_bos_ids(model)
     prefix_ends = np.zeros(len(prefix_ids), np.int32)
     for batch in batched(zip(ids, prompts, row_formats, strict=True), _BATCH_SIZE, strict=False):
         rendered = [renderer.render(*arguments) for arguments in batch]

@@ -42,8 +42,15 @@ class PromptTable:
     is_legacy: bool = False
     """Whether rows are rendered as in releases up to 0.3.0, for a store that one of them started."""
     has_ids: bool = False
+    is_subset: bool = False
+    """Whether rows were selected. Without `has_ids`, each keeps its row number in the file as its id."""
     empty_rows: int = 0
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def stored_chat_columns(self) -> list[str]:
+        """The columns of `table` that hold `chats` as JSON. It renames a source column `text`."""
+        return sorted("source_text" if name == "text" else name for name in self.chat_columns)
 
 
 def read_prompts(

@@ -59,7 +59,8 @@ def sae_encode(
     store
         A store's directory, or an open `Store` of one.
     sae
-        A sae-lens or Gemma Scope 2 directory, a sae-lens `release:id`, or a list of them.
+        A sae-lens or Gemma Scope 2 directory, a sae-lens `release:id`, or a list of them. One that was trained with
+        BOS needs prompts that start with it, which for GPT-2 and Pythia means `capture --bos`.
     tokens
         The token choices to encode, one or a list. None selects every stored one that is not a mean.
     overwrite
@@ -74,6 +75,7 @@ def sae_encode(
 
     Examples
     --------
+    >>> basinscope.capture_prompts("prompts.csv", "openai-community/gpt2", "run.zarr", layer=7, bos=True)
     >>> basinscope.sae_encode("run.zarr", "gpt2-small-res-jb:blocks.8.hook_resid_pre").rows
     """
     reader = open_store(store, reload=True)

@@ -181,7 +181,7 @@ class SaeFiles:
         if not all(_BOS_TEXT.fullmatch(tokens.get_token_texts(row)[0]) for row in rows):
             raise InputError(
                 f"SAE {self.name!r} was trained on text that starts with BOS (prepend_bos), and this tokenizer adds "
-                'none. Capture with that token in --template, such as "<|endoftext|>{text}" for GPT-2 and Pythia.'
+                "none. Capture with --bos."
             )
 
     def _check_settings(self, directory: Path, config: dict[str, Any]) -> None:

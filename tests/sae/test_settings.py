@@ -46,9 +46,9 @@ def test_an_sae_that_was_trained_with_bos_requires_it(tmp_path, prompts):
         lambda: basinscope.sae_encode(tmp_path / "plain", sae),
         lambda: basinscope.inject_ablate(tmp_path / "plain", sae=sae, direction=np.ones(WIDTH), prompts="x"),
     ):
-        with pytest.raises(InputError, match="starts with BOS"):
+        with pytest.raises(InputError, match=r"starts with BOS.*`bos`"):
             run()
-    for name, options in ("template", {"template": "<s>{text}"}), ("chat", {"chat": True}):
+    for name, options in ("template", {"template": "<s>{text}"}), ("chat", {"chat": True}), ("bos", {"bos": True}):
         assert basinscope.capture_prompts(prompts, model, tmp_path / name, sae=sae, **options).summary["codes"]
     basinscope.import_vectors(np.eye(WIDTH), tmp_path / "imported", layer=1)
     assert len(basinscope.sae_encode(tmp_path / "imported", sae).rows) == 1

@@ -105,7 +105,9 @@ class StoreLayout:
                     break
         for name in sorted({*stored.options, *planned.options}):
             if (old := stored.options.get(name)) != (new := planned.options.get(name)):
-                differences.append(f"--{name.replace('_', '-').removesuffix('s')} ({old!r:.60}, not {new!r:.60})")
+                option = "chat-option" if name == "chat_options" else name
+                old, new = (bool(old), bool(new)) if name == "bos" else (old, new)
+                differences.append(f"--{option} ({old!r:.60}, not {new!r:.60})")
         if stored.generated != planned.generated and (stored.generated or not is_append):
             differences.append(f"--generate ({stored.generated or 'none'}, not {planned.generated or 'none'})")
         if is_append:
