@@ -1,10 +1,12 @@
 """`analyze centroids`: the mean of each basin, or of each value of a column."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from basinscope.analysis.algorithms.dbscan import NOISE
 from basinscope.analysis.algorithms.sampling import create_rng, sample_rows
@@ -12,9 +14,10 @@ from basinscope.analysis.algorithms.silhouette import compute_silhouettes
 from basinscope.analysis.data.current_basins import BasinOptions, Groups, resolve_groups
 from basinscope.analysis.data.dataset import Dataset
 from basinscope.analysis.data.group_table import describe_groups
-from basinscope.analysis.data.pipeline import analyze_each_layer
+from basinscope.analysis.data.inheritance import inherit_from_column, inherit_from_direction
+from basinscope.analysis.data.pipeline import analyze_each_layer, load_dataset
 from basinscope.analysis.data.selection import MAX_POINTS, Selection
-from basinscope.analysis.data.sources import DataSource
+from basinscope.analysis.data.sources import DataSource, open_source
 from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError
 from basinscope.core.layers import LayerChoice, Site
@@ -23,7 +26,7 @@ from basinscope.core.result import Result
 from basinscope.core.types import ClusteringMethod, Space
 from basinscope.prompts.selection import RowCondition
 from basinscope.store.codes import SaeChoice
-from basinscope.store.directions import DirectionSource, find_direction
+from basinscope.store.directions import Direction, DirectionSource, find_direction
 from basinscope.store.result_cache import get_or_compute_result
 
 CENTROIDS = Method(
@@ -68,7 +71,8 @@ def analyze_centroids(
     store
         A store's path or URL, an open `Store`, or an array of shape `[n, d]` or `[n, layers, d]`.
     direction
-        Add each group's mean score along this direction, in the stored vectors' own coordinates.
+        Add each group's mean score along this direction, in the stored vectors' own coordinates. Unless `layer`,
+        `tokens` or `site` is given, it scores the vectors that the direction came from.
 
     Returns
     -------
@@ -81,24 +85,45 @@ def analyze_centroids(
     --------
     >>> basinscope.analyze_centroids("run.zarr", by="group").arrays["centroids"]
     """
-    basin_options = BasinOptions(eps, min_samples, method, basin_sample)
+    basin_options, source, resolved = BasinOptions(eps, min_samples, method, basin_sample), open_source(store), None
+    scored = Selection(layer, tokens, where, space, sae, seed, max_points, keep_outliers, site=site)
+    selection = inherit_from_column(source, scored, by)
+    if direction is not None:
+        if isinstance(source, np.ndarray) or scored.uses_codes:
+            raise InputError("--direction scores a store's raw vectors, not codes or an array.")
+        resolved = find_direction(source, direction, site)
+        if selection == scored:
+            selection = scored = inherit_from_direction(source, scored, resolved)
+        else:  # the column and the direction each have their own vectors
+            scored = inherit_from_direction(source, scored, resolved)
+            selection = replace(selection, notes=selection.notes + scored.notes)
 
     def analyze_layer(dataset: Dataset) -> Result:
         groups = resolve_groups(dataset, by, basin_options)
         context = dataset.create_context(groups.column, exact=by is not None and not dataset.transform)
         parameters, compute = {**groups.parameters, "seed": seed}, partial(_compute_centroids, dataset, groups, seed)
         result = get_or_compute_result(CENTROIDS, context, parameters, compute, depends_on=[groups])
-        if direction is not None:
-            if dataset.store is None or dataset.codes:
-                raise InputError("--direction scores a store's raw vectors, not codes or an array.")
-            resolved = find_direction(dataset.store, direction, dataset.activation_key.site)
-            means = dataset.untransformed.full_dataset.compute_means(groups.labels, len(groups.names))
-            result.rows["mean_score"] = means @ resolved.get_unit_vector(dataset.layer)
+        if resolved is not None:
+            vectors = scored if layer is None and scored.layer is not None else replace(scored, layer=dataset.layer)
+            result.rows["mean_score"] = _compute_mean_scores(dataset, groups, resolved, vectors)
             result.parameters["direction"] = resolved.name
         return result
 
-    selection = Selection(layer, tokens, where, space, sae, seed, max_points, keep_outliers, site=site)
-    return analyze_each_layer(analyze_layer, store, selection)
+    return analyze_each_layer(analyze_layer, source, selection)
+
+
+def _compute_mean_scores(dataset: Dataset, groups: Groups, direction: Direction, selection: Selection) -> np.ndarray:
+    """`selection` has the vectors to score, which may be of other tokens than those of `dataset`."""
+    assert dataset.store is not None
+    key, labels = dataset.activation_key, groups.labels
+    tokens, site = selection.tokens or key.tokens, selection.site or key.site
+    scored = load_dataset(dataset.store, replace(selection, tokens=tokens, site=site, where=dataset.where, space=None))
+    if scored.activation_key != key or dataset.codes:
+        prompt_labels = pd.Series(labels).groupby(dataset.full_dataset.rows).max()
+        labels = np.where(scored.is_inlier, prompt_labels[scored.full_dataset.rows], NOISE)
+    means = scored.full_dataset.compute_means(labels, len(groups.names))
+    direction.require_site(site)
+    return means @ direction.get_unit_vector(scored.layer)
 
 
 def _compute_centroids(dataset: Dataset, groups: Groups, seed: int) -> Result:

@@ -10,6 +10,7 @@ import pandas as pd
 from basinscope.analysis.algorithms.communities.controls import MAX_MODULARITY_POINTS
 from basinscope.analysis.algorithms.communities.fit import MIN_DISTINCT_POINTS, ClusterFit, StructureTest, fit_clusters
 from basinscope.analysis.algorithms.communities.keywords import extract_keywords
+from basinscope.analysis.algorithms.communities.model import measure_held_out_distances
 from basinscope.analysis.algorithms.dbscan import NOISE
 from basinscope.analysis.algorithms.group_statistics import compute_adjusted_rand_index
 from basinscope.analysis.algorithms.sampling import create_rng, sample_rows
@@ -30,12 +31,13 @@ from basinscope.core.result import Result
 from basinscope.core.types import FullSpace
 from basinscope.prompts.selection import RowCondition, parse_conditions
 from basinscope.store.codes import SaeChoice
+from basinscope.store.fits import FitSettings, add_layer
 from basinscope.store.reader import StoreReader
 from basinscope.store.result_cache import get_or_compute_result
 
 CLUSTERS: Method = Method(
     "clusters",
-    version=2,
+    version=3,
     faulty_releases=("0.3.0",),
     title="Clusters",
     description="Leiden communities of the prompts' vectors, tested against unimodal distributions.",
@@ -46,6 +48,7 @@ CLUSTERS: Method = Method(
     override_options=lambda parameters: {name: [parameters[name]] for name in ("space", "tokens")},
 )
 
+_MODEL_PREFIX = "model."
 _DEFAULT_DEPTH_FRACTION = 0.2
 _MAX_RESOLUTION = 100
 _MAX_MAP_POINTS = 1_500
@@ -136,8 +139,17 @@ def analyze_clusters(
         result.summary["notes"].append("No column was saved: that needs one layer, and one vector per prompt.")
     else:
         result.summary["column"] = name
-        save_labels(source, name, result, "cluster", overwrite=overwrite)
+        _save_clusters(source, name, result, selection, overwrite)
     return result
+
+
+def _save_clusters(store: StoreReader, name: str, result: Result, selection: Selection, overwrite: bool) -> None:
+    ((key, codes),) = selection.resolve_activation_keys(store)
+    fit = FitSettings.create(store, key, kind="clusters", sae=codes and codes.fingerprint)
+    model_keys = [array_name for array_name in result.arrays if array_name.startswith(_MODEL_PREFIX)]
+    arrays = {array_name.removeprefix(_MODEL_PREFIX): result.arrays[array_name] for array_name in model_keys}
+    settings, estimator = {"space": result.summary["space"], "fit": fit.to_dict()}, add_layer(arrays, key.layer)
+    save_labels(store, name, result, "cluster", overwrite=overwrite, settings=settings, estimator=estimator)
 
 
 @dataclass
@@ -223,6 +235,13 @@ def _compute_clusters(
         "map_rows": np.arange(len(rows))[dataset.point_indices][map_sample],
         "map_coordinates": fit.coordinates[map_sample],
     }
+    if dataset.store is not None and dataset.activation_key.tokens != "all":
+        model = replace(fit.model, centroids=fit.model.centroids[size_order[:cluster_count]])
+        held_out = measure_held_out_distances(
+            dataset.vectors, fitted_labels, fit.distinct_rows, fit.space, create_rng(seed)
+        )
+        model_arrays = {**model.to_arrays(), "distances": held_out, **dataset.feature_columns}
+        arrays |= {_MODEL_PREFIX + name: array for name, array in model_arrays.items()}
     return Result(CLUSTERS.name, rows, summary, arrays=arrays)
 
 

@@ -13,6 +13,7 @@ import pandas as pd
 from basinscope.analysis.algorithms.sampling import create_rng
 from basinscope.analysis.data.current_basins import BasinOptions, Groups, resolve_groups
 from basinscope.analysis.data.dataset import Dataset
+from basinscope.analysis.data.inheritance import inherit_from_column
 from basinscope.analysis.data.pairs import sample_contrasting_pairs
 from basinscope.analysis.data.pipeline import analyze_each_layer
 from basinscope.analysis.data.selection import MAX_POINTS, Selection
@@ -97,6 +98,7 @@ def analyze_detours(
     source, id_pairs = open_source(store), parse_id_pairs(pairs)
     check_output_paths({"--graphml": graphml}, [source])
     selection = Selection(layer, tokens, where, space, sae, seed, max_points, keep_outliers, site=site)
+    selection = inherit_from_column(source, selection, None if id_pairs else by)
     if graphml is not None and isinstance(source, StoreReader) and len(selection.resolve_activation_keys(source)) > 1:
         raise InputError("--graphml writes the graph of one layer. Pass one --layer.")
 

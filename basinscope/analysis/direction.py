@@ -31,6 +31,7 @@ from basinscope.core.types import FullSpace
 from basinscope.prompts.selection import RowCondition, find_column, parse_conditions, select_rows
 from basinscope.store.catalog.items import check_direction_name
 from basinscope.store.codes import SaeChoice
+from basinscope.store.fits import FitSettings
 from basinscope.store.reader import StoreReader
 from basinscope.store.result_cache import get_or_compute_result
 from basinscope.store.schema.checksums import compute_checksum
@@ -134,8 +135,11 @@ def analyze_direction(
         by_layer = {key.layer: vector for key, vector in vectors.items()}
         parameters["tokens"] = default_key.tokens
         origin = source.catalog.create_origin(SCORES.name, parameters, list(vectors), result=result.cache_key)
+        scored_keys = [key for key, _ in selection.resolve_activation_keys(source)]
+        fit = FitSettings.create(source, default_key if default_key in scored_keys else scored_keys[-1])
+        settings = {"groups": parameters, "fit": fit.to_dict()}
         result.summary["notes"] += source.catalog.save_direction(
-            name, by_layer, origin, site=default_key.site, settings={"groups": parameters}, overwrite=overwrite
+            name, by_layer, origin, site=default_key.site, settings=settings, overwrite=overwrite
         )
         result.summary = {"name": name, "saved_layers": len(vectors), **result.summary}
     return result

@@ -24,6 +24,7 @@ from basinscope.analysis.algorithms.silhouette import compute_silhouettes
 from basinscope.analysis.algorithms.unimodality import compute_kmeans_p_value
 from basinscope.analysis.data.current_basins import Groups, resolve_column_groups
 from basinscope.analysis.data.dataset import Dataset
+from basinscope.analysis.data.inheritance import inherit_from_column
 from basinscope.analysis.data.null_samples import compute_space_distances, iterate_null_distances
 from basinscope.analysis.data.pipeline import iterate_datasets, load_dataset, merge_layer_results
 from basinscope.analysis.data.selection import MAX_POINTS, Selection
@@ -116,6 +117,7 @@ def analyze_layers(
     selection = Selection(
         layer, tokens, where, space, sae, seed, max_points, keep_outliers, site=site
     ).require_unprojected("A layer scan")
+    selection = inherit_from_column(source, selection, by, allows_projection=False)
     scan = partial(_get_or_compute_scan, k=k, by=by, shuffles=shuffles, draws=draws, seed=seed)
     layers = (
         [key.layer for key, _ in selection.resolve_activation_keys(source)] if isinstance(source, StoreReader) else []
@@ -129,7 +131,9 @@ def analyze_layers(
         for layer_result in scans:
             layer_results.append(layer_result)
             update_progress(1)
-    return _summarize_scan(layer_results, source)
+    result = _summarize_scan(layer_results, source)
+    result.summary["notes"][:0] = selection.notes
+    return result
 
 
 def _summarize_scan(layer_results: list[Result], source: StoreReader | np.ndarray) -> Result:

@@ -8,9 +8,10 @@ import pandas as pd
 
 from basinscope.analysis.data.current_basins import BasinOptions, Groups, resolve_optional_groups
 from basinscope.analysis.data.dataset import Dataset
+from basinscope.analysis.data.inheritance import inherit_from_column
 from basinscope.analysis.data.pipeline import analyze_each_layer
 from basinscope.analysis.data.selection import MAX_POINTS, PROJECTIONS, Selection
-from basinscope.analysis.data.sources import DataSource
+from basinscope.analysis.data.sources import DataSource, open_source
 from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError
 from basinscope.core.layers import LayerChoice, Site
@@ -86,7 +87,8 @@ def analyze_project(
         return get_or_compute_result(PROJECTION, context, parameters, compute, depends_on=[groups])
 
     selection = Selection(layer, tokens, where, space, sae, seed, max_points, keep_outliers, site=site)
-    return analyze_each_layer(analyze_layer, store, selection)
+    source = open_source(store)
+    return analyze_each_layer(analyze_layer, source, inherit_from_column(source, selection, by))
 
 
 def _compute_projection(dataset: Dataset, groups: Groups | None) -> Result:

@@ -15,9 +15,10 @@ from basinscope.analysis.algorithms.points import to_dense
 from basinscope.analysis.algorithms.sampling import SIGNIFICANCE_LEVEL, create_rng
 from basinscope.analysis.data.current_basins import BasinOptions, Groups, resolve_groups
 from basinscope.analysis.data.dataset import Dataset
+from basinscope.analysis.data.inheritance import inherit_from_column
 from basinscope.analysis.data.pipeline import analyze_each_layer
 from basinscope.analysis.data.selection import MAX_POINTS, Selection
-from basinscope.analysis.data.sources import DataSource
+from basinscope.analysis.data.sources import DataSource, open_source
 from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError
 from basinscope.core.layers import LayerChoice, Site
@@ -93,7 +94,8 @@ def analyze_voids(
         )
 
     selection = Selection(layer, tokens, where, space, sae, seed, max_points, keep_outliers, site=site)
-    return analyze_each_layer(analyze_layer, store, selection.require_unprojected("A test of voids"))
+    selection = inherit_from_column(source := open_source(store), selection, by, allows_projection=False)
+    return analyze_each_layer(analyze_layer, source, selection.require_unprojected("A test of voids"))
 
 
 def _test_voids(dataset: Dataset, groups: Groups, seed: int) -> Result:

@@ -302,7 +302,7 @@ def probe(
     ] = None,
     group_by: _FoldColumn = None,
     per_head: Annotated[bool, Option("--per-head", help="Fit one probe for each head of --site heads.")] = False,
-    name: Annotated[str | None, Option(help="Save a two-class probe as a direction of this name.")] = None,
+    name: Annotated[str | None, Option(help="Save the probe. One of two classes is also a direction.")] = None,
     toward: Annotated[
         str | None, Option(metavar="CLASS", help="The class that it points to.", show_default="the later when sorted")
     ] = None,

@@ -16,8 +16,18 @@ if TYPE_CHECKING:
 _FIGURE_SUFFIXES = (".png", ".svg", ".pdf")
 _OUTPUT_OPTIONS = ("out", "csv", "plot", "graphml")
 # Options of type `Path` are inputs too. These may be of type `str`, since they can also be a URL or a name.
-_REQUIRED_INPUT_OPTIONS = {"store", "stores", "other", "file", "vectors", "prompts", "prompt_file", "kl_prompts"}
-_NAMED_INPUT_OPTIONS = {"model", "other_model", "adapter", "sae", "direction", "directions"}
+_REQUIRED_INPUT_OPTIONS = {
+    "store",
+    "stores",
+    "from_store",
+    "other",
+    "file",
+    "vectors",
+    "prompts",
+    "prompt_file",
+    "kl_prompts",
+}
+_NAMED_INPUT_OPTIONS = {"model", "other_model", "adapter", "sae", "direction", "directions", "using"}
 
 
 @dataclass

@@ -1,12 +1,16 @@
 """Builds the command line that reproduces a result, from its parameters and the command's options."""
 
 import shlex
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from typer.main import get_command
 
+from basinscope.analysis.data.inheritance import read_column_options
 from basinscope.commands.groups import root_group
+from basinscope.core.errors import InputError
+from basinscope.store.reader import StoreReader
 
 if TYPE_CHECKING:
     from basinscope.core.methods import Method
@@ -29,11 +33,23 @@ def format_command(method: Method, result: Result, store_name: str) -> str:
         del values["pairs"]
     if _lacks_basin_parameters(result):
         values["method"] = "dbscan"
+    # A default must be written out where the column's origin would replace it.
+    inherited = _read_inherited_options(result)
+    omitted = [(name, value) for name, value in _OMITTED_DEFAULTS if inherited.get(name, value) == value]
+    if inherited:
+        values.setdefault("site", "resid")
     arguments = ["basinscope", *(store_name if word == "STORE" else word for word in words)]
     for name, value in values.items():
-        if name in options and value not in (None, []) and (name, value) not in _OMITTED_DEFAULTS:
+        if name in options and value not in (None, []) and (name, value) not in omitted:
             arguments += _format_option(options[name], value)
     return shlex.join(arguments)
+
+
+def _read_inherited_options(result: Result) -> dict[str, Any]:
+    if isinstance(result.source, StoreReader) and (by := result.parameters.get("by")):
+        with suppress(InputError):  # the column was deleted
+            return read_column_options(result.source, by)
+    return {}
 
 
 def _lacks_basin_parameters(result: Result) -> bool:

@@ -30,7 +30,8 @@ keep_outliers
 seed
     The seed of every random choice.
 by
-    Group the prompts by this column. None groups them by basin.
+    Group the prompts by this column. None groups them by basin. An `analyze` function reads the vectors that a saved
+    column came from, where `layer`, `tokens`, `site` and `space` are None.
 eps
     Recompute the basins with this DBSCAN radius. If `eps`, `min_samples`, `method` and `basin_sample` are all None,
     the basins are those of the last `analyze_basins`.

@@ -14,9 +14,13 @@ from basinscope.store.operations.tensor_layers import assign_tensor_layers, find
 from basinscope.store.reader import StoreReader
 
 EXPORT_SUFFIXES = (".npy", ".safetensors", ".gguf")
+_ESTIMATOR_PREFIX = "estimator."
 
 
-def write_direction_file(path: Path, vectors: dict[Layer, np.ndarray], metadata: dict[str, str], site: Site) -> None:
+def write_direction_file(
+    path: Path, vectors: dict[Layer, np.ndarray], estimator: dict[str, np.ndarray], metadata: dict[str, str], site: Site
+) -> None:
+    """Only a `.safetensors` file holds `estimator`."""
     from safetensors.numpy import save
 
     with open_output(path) as file:
@@ -28,24 +32,30 @@ def write_direction_file(path: Path, vectors: dict[Layer, np.ndarray], metadata:
 
             file.write(encode_control_vector(vectors, metadata))
         else:
-            file.write(save({get_hook_name(layer, site): vector for layer, vector in vectors.items()}, metadata))
+            tensors = {get_hook_name(layer, site): vector for layer, vector in vectors.items()}
+            tensors |= {_ESTIMATOR_PREFIX + name: np.ascontiguousarray(array) for name, array in estimator.items()}
+            file.write(save(tensors, metadata))
 
 
 def read_direction_file(
     store: StoreReader, path: Path, layer: LayerChoice | None
-) -> tuple[dict[Layer, np.ndarray], dict[str, str]]:
-    """The vectors by layer, and the file's metadata, which gives their site and may identify their model."""
+) -> tuple[dict[Layer, np.ndarray], dict[str, np.ndarray], dict[str, str]]:
+    """The vectors by layer, the estimator, and the metadata, which gives their site and may identify their model."""
     if path.suffix.lower() not in TENSOR_SUFFIXES:
         raise InputError(f"Cannot read a direction from {path}. Its name must end in {', '.join(TENSOR_SUFFIXES)}.")
     if path.is_file() and path.stat().st_size > limits.MAX_FILE_BYTES:
         raise InputError(f"Cannot read {path}: it is over {limits.MAX_FILE_BYTES >> 20} MiB. Save only the direction.")
     tensors, metadata = read_tensor_file(path)
+    estimator_names = [name for name in tensors if name.startswith(_ESTIMATOR_PREFIX)]
+    estimator = {name.removeprefix(_ESTIMATOR_PREFIX): tensors.pop(name) for name in estimator_names}
+    if estimator and not tensors:
+        return {}, estimator, metadata | {"basinscope_site": "resid"}
     if (site := find_tensor_site(list(tensors), path.name)) == "heads":
         store.resolve_site(site)  # only a store of that site records its width
     vectors: dict[Layer, np.ndarray] = {}
     for name, tensor_layer in assign_tensor_layers(list(tensors), metadata, layer, path.name).items():
         vectors |= assign_vectors_to_layers(store, tensors[name], tensor_layer, path.name, site)
-    return vectors, metadata | {"basinscope_site": site}
+    return vectors, estimator, metadata | {"basinscope_site": site}
 
 
 def assign_vectors_to_layers(

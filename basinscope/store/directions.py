@@ -3,24 +3,22 @@
 import os
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from basinscope.core.errors import InputError
-from basinscope.core.hook_point import SITE_COMPONENTS, Component, parse_site
+from basinscope.core.hook_point import SITE_COMPONENTS, Component
 from basinscope.core.layers import (
     Layer,
-    LayerChoice,
     Site,
     format_layers,
     get_layer_depth,
 )
 from basinscope.prompts.selection import select_rows
-from basinscope.store.catalog.items import SavedItem, compute_direction_fingerprint
-from basinscope.store.direction_files import assign_vectors_to_layers, read_direction_file
-from basinscope.store.operations.tensor_files import TENSOR_SUFFIXES
+from basinscope.store.catalog.items import compute_direction_fingerprint
+from basinscope.store.direction_files import assign_vectors_to_layers
+from basinscope.store.fits import Fit, FitSettings, is_fit_file, load_fit_file, read_fit
 from basinscope.store.outliers import compute_norms, flag_outliers
 from basinscope.store.reader import StoreReader
 
@@ -33,6 +31,16 @@ class Direction:
     groups: dict[str, Any] = field(default_factory=dict)
     """The conditions and the token choice that define it. Empty unless it was computed in this store."""
     site: Site = "resid"
+    settings: FitSettings = field(default_factory=FitSettings)
+    """The vectors that it came from."""
+
+    @classmethod
+    def from_fit(cls, fit: Fit, groups: dict[str, Any] | None = None) -> Direction:
+        if not fit.vectors:
+            raise InputError(
+                f"Probe {fit.name!r} has no single vector, so it is not a direction. Use one of two classes."
+            )
+        return cls(fit.name, fit.vectors, groups or {}, fit.settings.site, fit.settings)
 
     @property
     def component(self) -> Component:
@@ -42,6 +50,13 @@ class Direction:
     def is_compatible(self, site: Site) -> bool:
         """`resid`, `attn` and `mlp` share the residual stream's coordinates, and `heads` has its own."""
         return (self.site == "heads") == (site == "heads")
+
+    def require_site(self, site: Site) -> None:
+        if not self.is_compatible(site):
+            raise InputError(
+                f"Direction {self.name!r} is of --site {self.site}, whose coordinates are not those of {site}. "
+                f"Use one from analyze direction --site {site}."
+            )
 
     @property
     def layers(self) -> list[Layer]:
@@ -101,11 +116,8 @@ DirectionSource = str | os.PathLike[str] | np.ndarray | Direction
 def find_direction(store: StoreReader, source: DirectionSource, site: Site | None = "resid") -> Direction:
     """Raises unless the direction has the coordinates of `site`. None accepts a direction of any site."""
     direction = _load_direction(store, source)
-    if site is not None and not direction.is_compatible(site):
-        raise InputError(
-            f"Direction {direction.name!r} is of --site {direction.site}, whose coordinates are not those of {site}. "
-            f"Use one from analyze direction --site {site}."
-        )
+    if site is not None:
+        direction.require_site(site)
     return direction
 
 
@@ -114,34 +126,7 @@ def _load_direction(store: StoreReader, source: DirectionSource) -> Direction:
         return source
     if not isinstance(source, str | os.PathLike):
         return Direction("array", assign_vectors_to_layers(store, np.asarray(source), None, "The direction"))
-    name = os.fspath(source)
-    if Path(name).suffix.lower() in TENSOR_SUFFIXES and (
-        Path(name).exists() or name not in store.catalog.list_direction_names()
-    ):
-        return load_direction_file(store, name)
-    return read_direction(store, store.catalog.get_direction(name))
-
-
-def read_direction(store: StoreReader, item: SavedItem) -> Direction:
-    if item.kind != "direction":
-        raise InputError(f"Probe {item.name!r} has no single vector, so it is not a direction. Use one of two classes.")
-    vectors, site = store.catalog.read_vectors(item)
-    return Direction(item.name, vectors, dict(item.settings.get("groups", {})), site)
-
-
-def load_direction_file(
-    store: StoreReader,
-    file: str | os.PathLike[str],
-    layer: LayerChoice | None = None,
-    *,
-    allow_other_model: bool = False,
-) -> Direction:
-    path = Path(file).expanduser()
-    vectors, metadata = read_direction_file(store, path, layer)
-    store_fingerprint, file_fingerprint = store.provenance.get("fingerprint"), metadata.get("model_fingerprint")
-    if store_fingerprint and file_fingerprint and store_fingerprint != file_fingerprint and not allow_other_model:
-        raise InputError(
-            f"{path.name} is a direction of another model ({metadata.get('model', 'unnamed')[:100]}). If the store's "
-            "model is a fine-tune of it, use direction import --allow-other-model."
-        )
-    return Direction(path.name, vectors, site=parse_site(metadata.get("basinscope_site", "resid")))
+    if is_fit_file(store, name := os.fspath(source)):
+        return Direction.from_fit(load_fit_file(store, name))
+    item = store.catalog.get_direction(name)
+    return Direction.from_fit(read_fit(store, item), dict(item.settings.get("groups", {})))

@@ -59,8 +59,7 @@ def demo(
     prompts, tokens = load_bundled_prompts("topics"), ["last", "mean"]
     basinscope.capture_prompts(prompts, loaded_model, store, tokens=tokens, overwrite=overwrite, progress=progress)
     clusters, basins = basinscope.analyze_clusters(store, overwrite=overwrite), basinscope.analyze_basins(store)
-    location = {"layer": clusters.summary["layer"], "tokens": clusters.summary["tokens"]}
-    detours = basinscope.analyze_detours(store, by="cluster", **location)
+    detours = basinscope.analyze_detours(store, by="cluster")
     flips = basinscope.inject_interpolate(store, by="cluster", model=loaded_model, progress=progress)
     with directory.reserve_path("sae") as sae_path:  # small enough to train in seconds
         training = basinscope.sae_train(store, sae_path, features=256, k=8, steps=200, device=device, overwrite=True)

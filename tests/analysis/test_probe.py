@@ -300,7 +300,6 @@ def test_replaced_column_is_probed_again(datasets):
         ("--by dataset --group-by dataset", "at least 3 independent"),
         ("--by dataset --train-by dataset", "Training set 'a'"),
         ("--by truth --train-by id", "1 to 30 values"),
-        ("--by dataset --name d", "needs 2 classes"),
         ("--by truth --name d --toward maybe", "'maybe'"),
         ("--by truth --name d --train-by dataset", "one probe"),
     ],

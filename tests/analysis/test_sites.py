@@ -130,7 +130,7 @@ def test_directions_are_compared_only_in_the_same_coordinates(site_store):
     with pytest.raises(InputError, match="can be compared only with"):
         basinscope.analyze_cosines(site_store, ["heads", "mlp"])
     with pytest.raises(InputError, match="is of `site` heads, whose coordinates are not those of resid"):
-        basinscope.analyze_centroids(site_store, by="group", direction="heads")
+        basinscope.analyze_centroids(site_store, by="group", direction="heads", site="resid")
     scores = basinscope.analyze_centroids(site_store, by="group", direction="resid", site="mlp", layer=2).rows[
         "mean_score"
     ]

@@ -1,9 +1,17 @@
 """Creating and comparing stores."""
 
+import re
+from functools import partial
+
+import numpy as np
 import pandas as pd
 
 import basinscope
 from basinscope.store.opening import open_store
+from basinscope.store.schema.layout import StoreLayout
+from basinscope.store.schema.manifest import ActivationKey
+from basinscope.store.schema.tokens import TokenTable, compute_offsets
+from basinscope.store.writing.output_store import lock_output_directory
 from tests.support.reference_model import compute_relative_error
 
 
@@ -28,3 +36,30 @@ def save_labels(path, name, ids, labels, method="clusters", **options):
     store = open_store(path)
     origin = store.catalog.create_origin(method, {}, store.manifest.activation_keys[:1])
     store.catalog.save_column(name, ids, labels, origin, **options)
+
+
+def import_token_choices(path, vectors, table, fingerprint="model", window_rows=32):
+    """Write a store without a model. `vectors` has `[points, layers, width]` for each token choice.
+
+    With the choice `all`, each word of a text is a token.
+    """
+    table, tokens = table.assign(id=np.arange(len(table)).astype(str)).astype(str), None
+    offsets = compute_offsets(table["text"].str.split().str.len())
+    if "all" in vectors:
+        ends = np.array([word.end() for text in table["text"] for word in re.finditer(r"\S+", text)])
+        tokens = TokenTable(table["text"].to_numpy(object), ends, ends, offsets, np.full(len(table), -1))
+    _, layer_count, width = next(iter(vectors.values())).shape
+    keys = [ActivationKey(choice, layer) for choice in vectors for layer in range(layer_count)]
+    provenance = {"source": "import", "model": fingerprint, "fingerprint": fingerprint}
+    table = table[["id", "text", *table.columns.drop(["id", "text"])]]
+    layout = StoreLayout.create(table, tokens, keys, width=width, window_rows=window_rows, provenance=provenance)
+
+    def read_window(rows):
+        points = {"all": slice(offsets[rows.start], offsets[rows.stop])}
+        blocks = {key: vectors[key.tokens][points.get(key.tokens, rows), key.layer] for key in keys}
+        return [{key: block.astype(np.float32).view for key, block in blocks.items()}]
+
+    with lock_output_directory(path, overwrite=True) as output_store:
+        plan = output_store.prepare(layout)
+        plan.run(([request], partial(read_window, request.rows)) for request in plan.list_requests())
+    return path

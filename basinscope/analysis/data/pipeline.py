@@ -34,7 +34,9 @@ def load_dataset(source: DataSource, selection: Selection, layer_option: str = "
 def analyze_each_layer(analyze_layer: Callable[[Dataset], Result], source: DataSource, selection: Selection) -> Result:
     source = open_source(source)
     results = [analyze_layer(dataset) for dataset in iterate_datasets(source, selection)]
-    return merge_layer_results(results, source, selection.layer is None)
+    result = merge_layer_results(results, source, selection.layer is None)
+    result.summary["notes"][:0] = selection.notes
+    return result
 
 
 def merge_layer_results(results: Sequence[Result], source: StoreReader | np.ndarray, default_layer: bool) -> Result:

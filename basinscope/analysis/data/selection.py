@@ -50,6 +50,10 @@ class Selection:
     keep_outliers: bool = False
     site: Site | None = "resid"
     """None selects the store's default site."""
+    remove: str | None = None
+    """The column that is regressed out of the vectors, before `space` is applied."""
+    notes: tuple[str, ...] = ()
+    """They say which of these options were inherited."""
 
     def __post_init__(self) -> None:
         require_at_least("--max-points", self.max_points, 100)

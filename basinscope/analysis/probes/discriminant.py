@@ -32,6 +32,7 @@ class CrossValidation:
     """For each held-out fold, and for `TEST_ONLY`, the penalty that the inner cross-validation selected."""
     weights: np.ndarray
     """`[classes, features]` of the classifier fitted on every fold, in the input's own coordinates."""
+    intercepts: np.ndarray
 
 
 def estimate_memory(row_count: int, width: int, class_count: int) -> int:
@@ -54,7 +55,7 @@ def cross_validate(
         system = _LinearSystem(data, [fold], rows, len(label_sets))
         coefficients = system.solve(penalty)
         predictions[:, rows], margins[rows] = system.predict(coefficients)
-    return CrossValidation(predictions, margins, penalties, system.compute_weights(coefficients[0]))
+    return CrossValidation(predictions, margins, penalties, *system.compute_estimator(coefficients))
 
 
 def _select_penalties(data: _FoldedData) -> dict[int, float]:
@@ -123,7 +124,7 @@ class _LinearSystem:
         folds = [fold for fold in range(len(data.sizes)) if fold not in held_out]
         sizes, class_sizes = data.sizes[folds], data.class_sizes[folds, :set_count].sum(axis=0)
         row_count, width = sizes.sum(), data.vectors.shape[1]
-        mean = sizes @ data.means[folds] / row_count
+        self._mean = mean = sizes @ data.means[folds] / row_count
         offsets = data.means[folds] - mean
         deviation = np.sqrt(sizes @ (data.variances[folds] + offsets**2) / row_count)
         # A feature that varies only by float32 rounding gets weight 0.
@@ -156,7 +157,7 @@ class _LinearSystem:
 
     def predict(self, coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The test rows' predictions and margins, as in `CrossValidation`. A class with no training row scores -inf."""
-        intercepts = np.where(self._fractions > 0, -np.einsum("scd,scd->sc", self._means, coefficients) / 2, -np.inf)
+        intercepts = self._compute_intercepts(coefficients)
         row_count, step = len(self._test_points), max(1, _MAX_BLOCK_SCORES // intercepts.size)
         predictions, margins = np.empty((len(intercepts), row_count), dtype=np.int64), np.empty(row_count)
         for start in range(0, row_count, step):
@@ -169,9 +170,13 @@ class _LinearSystem:
             margins[rows] -= scores[0].max(axis=1)
         return predictions, margins
 
-    def compute_weights(self, coefficients: np.ndarray) -> np.ndarray:
-        """`[classes, features]` for one label set's `coefficients`, in the input's own coordinates."""
-        return (coefficients if self._basis is None else coefficients @ self._basis) * self._scale
+    def _compute_intercepts(self, coefficients: np.ndarray) -> np.ndarray:
+        return np.where(self._fractions > 0, -np.einsum("scd,scd->sc", self._means, coefficients) / 2, -np.inf)
+
+    def compute_estimator(self, coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first label set's weights `[classes, features]` and intercepts, in the input's own coordinates."""
+        weights = (coefficients[0] if self._basis is None else coefficients[0] @ self._basis) * self._scale
+        return weights, self._compute_intercepts(coefficients)[0] - weights @ self._mean
 
     def solve(self, penalty: float) -> np.ndarray:
         """The coefficients `[label sets, classes, features]`, or in the dual form one per training row."""

@@ -14,9 +14,15 @@ from basinscope.analysis.algorithms.sampling import create_rng
 from basinscope.analysis.data.dataset import Dataset
 from basinscope.analysis.data.pipeline import iterate_datasets, merge_layer_results
 from basinscope.analysis.data.selection import MAX_POINTS, Selection
-from basinscope.analysis.probes.direction import find_positive_class, save_probe_direction, scale_direction
 from basinscope.analysis.probes.discriminant import cross_validate, estimate_memory
 from basinscope.analysis.probes.folds import compute_row_checksums, find_dependent_rows
+from basinscope.analysis.probes.saving import (
+    ESTIMATOR_ARRAYS,
+    create_probe_fit,
+    find_positive_class,
+    save_probe,
+    scale_direction,
+)
 from basinscope.analysis.probes.task import ProbeTask, plan_task
 from basinscope.core import limits
 from basinscope.core.docstrings import document_parameters
@@ -29,6 +35,7 @@ from basinscope.prompts.columns import read_labels
 from basinscope.prompts.selection import RowCondition, find_column, parse_conditions, select_rows
 from basinscope.store.catalog.items import check_direction_name
 from basinscope.store.codes import SaeChoice
+from basinscope.store.fits import add_layer
 from basinscope.store.opening import StoreLike, open_store
 from basinscope.store.reader import StoreReader
 from basinscope.store.result_cache import ResultContext, get_or_compute_result
@@ -36,7 +43,7 @@ from basinscope.store.schema.checksums import compute_checksum
 
 PROBE = Method(
     "probe",
-    version=2,
+    version=3,
     faulty_releases=("0.3.0",),
     title="Linear probe",
     description="How well a linear classifier reads a column from held-out prompts, beside two controls.",
@@ -104,7 +111,7 @@ def analyze_probe(
     per_head
         Fit one probe for each attention head. It reads the site `"heads"`.
     name
-        Save a two-class probe as a direction of this name.
+        Save the probe under this name. One of two classes is also a direction.
     toward
         The class that the saved direction points to. None selects the later one in sorted order.
     overwrite
@@ -178,7 +185,7 @@ def analyze_probe(
     )
     result.source = opened
     if name is not None:
-        save_probe_direction(opened, result, name, toward, overwrite)
+        save_probe(opened, result, create_probe_fit(opened, result, name, toward), overwrite)
     return result
 
 
@@ -209,9 +216,6 @@ def _probe_layers(
                 compute = partial(_probe_heads, dataset, vectors, task_cache[key], head_count)
             results.append(get_or_compute_result(PROBE, context, {}, compute))
             progress_callback(1)
-    arrays = {
-        f"direction/{part.summary['layer']}": part.arrays["direction"] for part in results if "direction" in part.arrays
-    }
     merged = merge_layer_results(results, store, False)
     candidates, head_summary = results, {}
     if head_count:
@@ -224,6 +228,11 @@ def _probe_layers(
                 f"{part.summary['layer']}.{part.rows['head'].iloc[0]}" for part in [best, *others][:_TOP_HEAD_COUNT]
             ],
         }
+    arrays = {}
+    # The weights of many classes are large, so only those of the best layer are kept.
+    for part in [] if head_count else results if len(best.summary["classes"]) <= 2 else [best]:
+        names = part.arrays.keys() & {"direction", *ESTIMATOR_ARRAYS}
+        arrays |= add_layer({name: part.arrays[name] for name in sorted(names)}, part.summary["layer"])
     if "folds" in best.arrays:
         arrays["folds"] = best.arrays["folds"]
     summary = {
@@ -283,8 +292,10 @@ def _probe_layer(dataset: Dataset, vectors: np.ndarray, tasks: dict[str, ProbeTa
             continue
         arrays["folds"] = np.full(len(dataset.full_dataset), _UNUSED_FOLD)
         arrays["folds"][np.arange(len(dataset.full_dataset))[dataset.point_indices][task.rows]] = task.folds
-        weights = validation.weights[1] - validation.weights[0]
-        if dataset.codes is None and len(task.classes) == 2 and weights.any():
+        if dataset.codes is not None:
+            continue
+        arrays |= {"weights": validation.weights.astype(np.float32), "intercepts": validation.intercepts}
+        if len(task.classes) == 2 and (weights := validation.weights[1] - validation.weights[0]).any():
             arrays["direction"] = scale_direction(weights, task_vectors, task)
     classes = sorted({name for task in tasks.values() for name in task.classes})
     summary = {
@@ -301,7 +312,6 @@ def _probe_heads(dataset: Dataset, vectors: np.ndarray, tasks: dict[str, ProbeTa
     results = [_probe_layer(dataset, head_vectors, tasks) for head_vectors in np.split(vectors, head_count, axis=1)]
     for head, result in enumerate(results):
         result.rows.insert(0, "head", head)
-    results[0].arrays.pop("direction", None)
     return replace(results[0], rows=pd.concat([result.rows for result in results], ignore_index=True))
 
 

@@ -133,11 +133,12 @@ class Catalog(CatalogReader):
         kind: ItemKind = "probe" if estimator and not vectors else "direction"
         item = SavedItem(kind=kind, name=name, origin=origin, settings=to_jsonable(dict(settings or {})))
         data = encode_payload({get_hook_name(layer, site): vector for layer, vector in vectors.items()})
+        encoded = EncodedItem.create(item, data, encode_payload(estimator) if estimator else {})
         with self._edit():
             with suppress(DamagedStoreError):  # a corrupt item can be replaced
                 if not overwrite and (existing := self.find_item("direction", name)):
-                    self._check_replacement(existing, item, compute_direction_fingerprint(vectors, site))
-            return self._commit([EncodedItem.create(item, data, encode_payload(estimator) if estimator else {})])
+                    self._check_replacement(existing, encoded.item, compute_direction_fingerprint(vectors, site))
+            return self._commit([encoded])
 
     def save_basins(self, name: str, settings: Mapping[str, Any], origin: Origin) -> None:
         """Replace the options of the current basins. They also apply after an append."""
@@ -199,7 +200,8 @@ class Catalog(CatalogReader):
         if item.origin.vectors:
             is_same = _get_definition(existing) == _get_definition(item)
         else:
-            is_same = not existing.origin.vectors and self._get_fingerprint(item.name) == fingerprint
+            has_same_vectors = existing.kind == item.kind == "probe" or self._get_fingerprint(item.name) == fingerprint
+            is_same = not existing.origin.vectors and has_same_vectors and existing.estimator == item.estimator
         if not is_same:
             raise InputError(f"The store has another {existing.kind} named {item.name!r}. {fix}")
         if lost_paths := existing.origin.vectors.keys() - item.origin.vectors.keys():

@@ -13,12 +13,8 @@ from basinscope.core.outputs import check_output_paths
 from basinscope.core.result import Result
 from basinscope.store.catalog.items import IMPORT_METHOD
 from basinscope.store.direction_files import EXPORT_SUFFIXES, write_direction_file
-from basinscope.store.directions import (
-    Direction,
-    find_direction,
-    load_direction_file,
-    read_direction,
-)
+from basinscope.store.directions import Direction
+from basinscope.store.fits import FIT_METADATA_KEY, FitSettings, is_fit_file, load_fit_file, read_fit
 from basinscope.store.opening import StoreLike, open_store
 from basinscope.store.writing.copying import strip_local_paths
 
@@ -32,15 +28,16 @@ def direction_export(
     layer: LayerChoice = "all",
     overwrite: bool = False,
 ) -> Result:
-    """Write a direction's unit vectors to a file.
+    """Write a direction's unit vectors, or a probe, to a file.
 
     Parameters
     ----------
     name
-        The name of a saved direction.
+        The name of a saved direction or probe.
     out
         A `.npy` file, for an array of shape `[width]` or `[layers, width]`; a `.safetensors` file, for one tensor
-        per layer and the model's fingerprint; or a `.gguf` file, for a llama.cpp control vector.
+        per layer, the model's fingerprint and all that `analyze_score` needs; or a `.gguf` file, for a llama.cpp
+        control vector.
     layer
         The layers to write. `"all"` includes `embed` only in a `.safetensors` file, and omits 0 in a `.gguf` file.
     overwrite
@@ -56,7 +53,7 @@ def direction_export(
     >>> basinscope.direction_export("run.zarr", "story", "story.safetensors")
     """
     reader, path = open_store(store), Path(out).expanduser()
-    is_saved = name in reader.catalog.list_direction_names()
+    is_saved = ("direction", name) in reader.catalog.list_keys() or not is_fit_file(reader, name)
     check_output_paths({"OUT": out}, [reader] if is_saved else [reader, name])
     if path.suffix.lower() not in EXPORT_SUFFIXES:
         raise InputError(f"Cannot export to {out}. Its name must end in .npy, .safetensors or .gguf.")
@@ -65,16 +62,19 @@ def direction_export(
     model, notes = strip_local_paths(reader.provenance), []
     if is_saved:
         item = reader.catalog.get_direction(name, allow_outdated=True)
-        direction = read_direction(reader, item)
+        fit = read_fit(reader, item)
         if reason := reader.catalog.explain_outdated(item):
             notes.append(f"Direction {name!r} is outdated: {reason}. The file has it as it was saved.")
             if not item.origin.model or not reader.catalog.matches_model(item.origin):
                 model = {"model": "unnamed", **item.origin.model}
     else:
-        direction = find_direction(reader, name, None)
+        fit = load_fit_file(reader, name)
     # Only a named tensor can identify the layer `embed`.
     is_safetensors = path.suffix.lower() == ".safetensors"
-    layers = parse_layers(layer, direction.layers, f"direction {name!r}", all_includes_embed=is_safetensors)
+    if not fit.vectors and not is_safetensors:
+        raise InputError(f"Probe {name!r} has no single vector, so only a .safetensors file can hold it.")
+    layers = parse_layers(layer, fit.layers, f"direction {name!r}", all_includes_embed=is_safetensors)
+    direction = Direction(fit.name, fit.vectors, site=fit.settings.site)
     if path.suffix.lower() == ".gguf":
         if 0 in layers and layer == "all" and len(layers) > 1:
             layers.remove(0)
@@ -85,7 +85,13 @@ def direction_export(
         if model.get("fingerprint")
         else {}
     )
-    write_direction_file(path, {layer: direction.get_unit_vector(layer) for layer in layers}, metadata, direction.site)
+    fit = fit.select_layers(layers)
+    if is_safetensors and fit.settings != FitSettings(site=direction.site):
+        metadata[FIT_METADATA_KEY] = fit.settings.model_dump_json(exclude_defaults=True)
+    elif fit.estimator or fit.settings.tokens not in (None, "last"):
+        notes.append("The file has only the vectors. To score other prompts as this store does, use .safetensors.")
+    vectors = {layer: direction.get_unit_vector(layer) for layer in layers if fit.vectors}
+    write_direction_file(path, vectors, fit.estimator, metadata, direction.site)
     summary = {"name": name, "out": str(out), "layers": format_layers(layers), "notes": notes}
     return Result("export", pd.DataFrame(), summary)
 
@@ -110,7 +116,7 @@ def direction_import(
     allow_other_model: bool = False,
     overwrite: bool = False,
 ) -> Result:
-    """Save a direction from a file in the store.
+    """Save a direction, or an exported probe, from a file in the store.
 
     Parameters
     ----------
@@ -137,13 +143,22 @@ def direction_import(
     >>> basinscope.direction_import("run.zarr", "refusal.npy", name="refusal", layer=8)
     """
     reader = open_store(store)
-    direction = load_direction_file(reader, file, layer, allow_other_model=allow_other_model)
-    vectors = {layer: vector for layer, vector in direction.vectors.items() if vector.any()}
-    origin = reader.catalog.create_origin(IMPORT_METHOD, {"file": direction.name}, [])
-    notes = reader.catalog.save_direction(name, vectors, origin, site=direction.site, overwrite=overwrite)
-    if Path(file).suffix.lower() == ".gguf" and layer is None and 0 in direction.vectors:
+    fit = load_fit_file(reader, file, layer, allow_other_model=allow_other_model)
+    vectors = {layer: vector for layer, vector in fit.vectors.items() if vector.any()}
+    origin, settings = reader.catalog.create_origin(IMPORT_METHOD, {"file": fit.name}, []), fit.settings
+    notes = reader.catalog.save_direction(
+        name,
+        vectors,
+        origin,
+        site=settings.site,
+        settings={"fit": settings.to_dict()} if settings.tokens else None,
+        estimator=fit.estimator,
+        overwrite=overwrite,
+    )
+    if Path(file).suffix.lower() == ".gguf" and layer is None and 0 in fit.vectors:
         notes.append(
             "Read direction.N as the output of block N, counted from 0. If the file counts the embedding as 0, or "
             "starts at a later block, pass its layers as --layer."
         )
-    return Result("import", pd.DataFrame(), {"name": name, "layers": format_layers(vectors), "notes": notes})
+    layers = format_layers(vectors or fit.layers)
+    return Result("import", pd.DataFrame(), {"name": name, "layers": layers, "notes": notes})

@@ -8,47 +8,25 @@ import numpy as np
 
 from basinscope.analysis.algorithms.communities.controls import measure_partition_stability, run_modularity_test
 from basinscope.analysis.algorithms.communities.graph import NeighborGraph, find_distinct_rows
+from basinscope.analysis.algorithms.communities.model import ClusterModel
 from basinscope.analysis.algorithms.communities.partitions import (
     Partition,
     compute_centroids,
-    find_nearest_centroids,
     find_partition,
     scan_resolutions,
     select_partition,
 )
 from basinscope.analysis.algorithms.distances import PairwiseDistances
 from basinscope.analysis.algorithms.group_statistics import Stability
-from basinscope.analysis.algorithms.points import Points, compute_squared_norms
+from basinscope.analysis.algorithms.points import Points
 from basinscope.analysis.algorithms.sampling import SIGNIFICANCE_LEVEL, create_rng, sample_rows
-from basinscope.analysis.algorithms.spaces import LinearProjection, SpaceTransform, fit_pca_transform
+from basinscope.analysis.algorithms.spaces import fit_pca_transform
 from basinscope.analysis.algorithms.unimodality import compute_kmeans_p_value
 from basinscope.core.errors import InputError
 
 MIN_DISTINCT_POINTS = 10
 
 _MAX_VALLEY_POINTS = 2_000
-
-
-@dataclass(frozen=True)
-class ClusterModel:
-    """Assigns any vector to a cluster. It is small and picklable, so Dask workers can apply it."""
-
-    pca_transform: SpaceTransform
-    projections: tuple[LinearProjection, ...]
-    centroids: np.ndarray
-
-    def embed_scores(self, scores: np.ndarray) -> np.ndarray:
-        for projection in self.projections:
-            scores = projection(scores)
-        return scores
-
-    def assign_coordinates(self, coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the index of each point's nearest centroid, and the distance to it."""
-        labels = find_nearest_centroids(coordinates, self.centroids)
-        return labels, np.sqrt(compute_squared_norms(coordinates - self.centroids[labels]))
-
-    def assign_vectors(self, vectors: Points) -> tuple[np.ndarray, np.ndarray]:
-        return self.assign_coordinates(self.embed_scores(self.pca_transform(vectors)))
 
 
 class StructureTest(NamedTuple):
