@@ -56,7 +56,7 @@ class _VectorEdit(Edit):
 
     @property
     def kind(self) -> Hashable:
-        return type(self), type(self.vector), self.hook_point
+        return type(self), type(self.vector).__name__, self.hook_point
 
 
 class ReplaceEdit(_VectorEdit):
