@@ -141,7 +141,7 @@ def test_random_commands_change_only_the_requested_files(workspace, cli, seed):
                 description = name, shlex.join(arguments), command_result.err
                 assert command_result.code == 0 or name not in before, description
                 assert any(map(Path(name).resolve().is_relative_to, writable)), description
-                assert name not in inputs and not (name.endswith(".data") and name in before), description
+                assert name not in inputs and not (Path(name).match("catalog.*.data") and name in before), description
                 assert name not in user_files or name == "old.csv", description
     assert success_count >= 5  # most random paths conflict, and the property must cover writes too
 

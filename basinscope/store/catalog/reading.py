@@ -59,7 +59,7 @@ class CatalogReader:
 
     def list_items(self, namespace: Namespace) -> list[SavedItem]:
         """The items whose records can be read, whether or not they are current."""
-        items = []
+        items: list[SavedItem] = []
         for name in self._list_names(namespace):
             with suppress(DamagedStoreError):
                 items += filter(None, [self.find_item(namespace, name)])
@@ -188,7 +188,7 @@ class CatalogReader:
 
     def describe_outdated_items(self) -> list[str]:
         """A note for each outdated column, direction and probe. `verify` reports the corrupt ones."""
-        notes = []
+        notes: list[str] = []
         for item in *self.list_items("direction"), *self.list_items("column"):
             with suppress(DamagedStoreError):
                 notes += filter(None, [self._describe_outdated_item(item)])
