@@ -111,7 +111,8 @@ def benchmark_capture_planning(texts: list[str]) -> Iterator[Row]:
     measurements = measure_beside_release("planning", 64, list(prompt_sets.values()))
     for name, (ours, released) in zip(prompt_sets, measurements, strict=True):
         title = f"Before a capture's first pass, {name}"
-        yield Row(title, ours["seconds"], "release 0.3.0", released["seconds"], remark="CPU time")
+        remark = f"CPU time {ours['cpu_seconds']:.1f} s, and 0.3.0 {released['cpu_seconds']:.1f} s"
+        yield Row(title, ours["seconds"], "release 0.3.0", released["seconds"], remark=remark)
 
 
 def compare_rounded_means(layer: int = 10, intent_count: int = 10) -> Row:

@@ -40,17 +40,17 @@ def measure_capture(model: Any, prompts: str, directory: Path) -> dict[str, floa
 
 
 def measure_planning(model: Any, prompts: str, directory: Path) -> dict[str, float]:
-    """The CPU time of all threads until the first `Engine.submit`."""
+    """The elapsed time, and the CPU time of all threads, until the first `Engine.submit`."""
     stop_times = []
 
     def record_time_and_stop(*_: Any) -> None:
-        stop_times.append(time.process_time())
+        stop_times.extend([time.perf_counter(), time.process_time()])
         raise StopCaptureError
 
     with patch.object(model.engine, "submit", record_time_and_stop), suppress(StopCaptureError):
-        start = time.process_time()
+        start, cpu_start = time.perf_counter(), time.process_time()
         basinscope.capture_prompts(prompts, model, directory)
-    return {"seconds": stop_times[0] - start}
+    return {"seconds": stop_times[0] - start, "cpu_seconds": stop_times[1] - cpu_start}
 
 
 def main(workload: str, model_directory: str, *prompt_files: str) -> None:

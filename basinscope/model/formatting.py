@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import lru_cache
-from itertools import batched
-from operator import itemgetter
+from itertools import accumulate, batched, chain, pairwise
+from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -101,10 +102,10 @@ class RowFormatter:
         self._tools = None if "tools" in formatting.chat_options else resolve_field("tools", chat_columns)
         self.has_system_fields = bool(self._system and self._system.fields)
         self.has_prefill_fields = bool(self._prefill and self._prefill.fields)
-        shared_prefill = self._prefill and self._prefill.prefix
+        shared_prefill = self._prefill.prefix if self._prefill else None
         self.shared_format = replace(
             formatting,
-            system=None if self.has_system_fields else self._system and self._system.prefix,
+            system=self._system.prefix if self._system and not self.has_system_fields else None,
             prefill=shared_prefill.rstrip(" ") if shared_prefill and self.has_prefill_fields else shared_prefill,
         )
         """For a prompt with no columns. Its prefill ends before the first field, whose token takes the space."""
@@ -121,7 +122,7 @@ class RowFormatter:
         ]
 
     def _fill_row(self, row: dict[Any, Any], location: str) -> PromptFormat:
-        system, prefill = (template and template.fill(row, location) for template in (self._system, self._prefill))
+        system, prefill = (item.fill(row, location) if item else None for item in (self._system, self._prefill))
         if self.has_system_fields and not (system and system.strip()):
             system = None
         options = self.shared_format.chat_options
@@ -163,14 +164,15 @@ class PromptRenderer:
 
 def tokenize_batch(tokenizer: Tokenizer, texts: list[str], add_special_tokens: bool) -> list[TokenizedText]:
     """Tokenize `texts` on all cores, without the padding or truncation that a tokenizer.json may configure."""
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
+    if tokenizer.padding or tokenizer.truncation:  # a setter raises while another thread is tokenizing
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
 
     def tokenize(texts: list[str]) -> list[TokenizedText]:
-        return [
-            (encoding.ids, np.fromiter(map(itemgetter(1), encoding.offsets), np.int32, len(encoding)))
-            for encoding in tokenizer.encode_batch(texts, add_special_tokens=add_special_tokens)
-        ]
+        encodings = tokenizer.encode_batch(texts, add_special_tokens=add_special_tokens)
+        ends = np.fromiter(map(itemgetter(1), chain.from_iterable(map(attrgetter("offsets"), encodings))), np.int32)
+        bounds = pairwise(accumulate(map(len, encodings), initial=0))
+        return [(encoding.ids, ends[start:stop]) for encoding, (start, stop) in zip(encodings, bounds, strict=True)]
 
     is_joinable = type(tokenizer.model).__name__ == "BPE" and not add_special_tokens
     return tokenize_prefix_once(tokenize, texts) if is_joinable else tokenize(texts)
@@ -217,10 +219,15 @@ def encode_prompts(
     if formatting.bos and not prefix_ids:
         prefix_ids = _get_bos_ids(model)
     prefix_ends = np.zeros(len(prefix_ids), np.int32)
-    for batch in batched(zip(ids, prompts, row_formats, strict=True), _BATCH_SIZE, strict=False):
-        rendered = [renderer.render(*arguments) for arguments in batch]
-        tokenized = model.tokenize([text for text, _ in rendered], add_special_tokens=False)
-        for (prompt_id, *_), (text, user_end), (token_ids, ends) in zip(batch, rendered, tokenized, strict=True):
+
+    def tokenize(batch: Sequence[tuple[str, int]]) -> Iterator[tuple[tuple[str, int], TokenizedText]]:
+        return zip(batch, model.tokenize([text for text, _ in batch], add_special_tokens=False), strict=True)
+
+    rendered = map(renderer.render, ids, prompts, row_formats, strict=True)
+    # The tokenizer releases the GIL, so it runs on later batches while this thread renders and the caller consumes.
+    with ThreadPoolExecutor(1) as pool:
+        batches = pool.map(tokenize, batched(rendered, _BATCH_SIZE, strict=False), buffersize=2)
+        for prompt_id, ((text, user_end), (token_ids, ends)) in zip(ids, chain.from_iterable(batches), strict=True):
             if token_ids[: len(prefix_ids)] != prefix_ids:
                 token_ids, ends = prefix_ids + token_ids, np.concatenate([prefix_ends, ends])
             if not token_ids:

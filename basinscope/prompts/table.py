@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import pandas as pd
@@ -171,7 +172,8 @@ class _RowBuilder:
         is_legacy: bool,
     ) -> None:
         self._chat, self._needs_text, self._is_legacy = chat, needs_text, is_legacy
-        self._column_names = {key: _normalize_column_name(key) for _, record in records.rows for key in record}
+        keys = dict.fromkeys(chain.from_iterable(record for _, record in records.rows))
+        self._column_names = {key: _normalize_column_name(key) for key in keys}
         self.columns = list(dict.fromkeys(self._column_names.values()))
         if len(self.columns) > limits.MAX_COLUMNS:
             raise InputError(f"it has over {limits.MAX_COLUMNS:,} columns. Remove the unused ones.")
@@ -212,7 +214,8 @@ class _RowBuilder:
         row = {name: _convert_to_text(values.get(name), location) for name in self.columns}
         if "id" in row and is_blank(row["id"]):
             raise InputError(f"{location} has no id. Give it one, or drop the id column.")
-        self.json_columns.update(name for name, value in values.items() if isinstance(value, list | dict))
+        if not {str}.issuperset(map(type, values.values())):
+            self.json_columns.update(name for name, value in values.items() if isinstance(value, list | dict))
         messages = None
         if self._template:
             for item in self._fields:
@@ -238,6 +241,8 @@ class _RowBuilder:
 
     def _get_cell_text(self, values: Mapping[str, Any], column: str, location: str) -> str:
         value = values.get(column)
+        if isinstance(value, str) and value:
+            return value
         if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
             self.has_list_cells, value = self.has_list_cells or len(value) > 1, value[0]
         if isinstance(value, list | dict):
@@ -251,6 +256,8 @@ class _RowBuilder:
         return text
 
     def _parse_messages(self, value: Any, location: str) -> list[Message] | None:
+        if isinstance(value, str) and "[" not in value:
+            return None
         is_conversation_column = str(self.text_column).casefold() in CONVERSATION_COLUMNS
         if isinstance(value, str) and not is_conversation_column and (self._is_legacy or not self._needs_text):
             return None
@@ -268,6 +275,8 @@ def _normalize_column_name(key: object) -> str:
 
 
 def _convert_to_text(value: Any, location: str) -> str:
+    if type(value) is str and value.isascii() and len(value) <= limits.MAX_CELL_CHARACTERS:
+        return value
     try:
         if isinstance(value, list | dict | bool):
             value = json.dumps(value, ensure_ascii=False, default=str)

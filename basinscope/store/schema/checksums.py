@@ -12,13 +12,9 @@ _HASH_FUNCTIONS: dict[HashAlgorithm, Any] = {"sha256": hashlib.sha256, "xxh3_128
 
 
 def compute_checksum(value: Any, algorithm: HashAlgorithm = "sha256") -> str:
-    """The hash of a numeric array's little-endian bytes, or of the canonical JSON of anything else.
-
-    Half precision is hashed as the float32 that a store holds.
-    """
+    """The hash of a numeric array's little-endian bytes, or of the canonical JSON of anything else."""
     hash_function = _HASH_FUNCTIONS[algorithm]
     if isinstance(value, np.ndarray):
-        value = value.astype(np.float32) if value.dtype.name in ("float16", "bfloat16") else value
         if value.dtype.kind in "fi":
             return hash_function(np.ascontiguousarray(value, value.dtype.newbyteorder("<")).data).hexdigest()
         value = value.tolist()

@@ -52,10 +52,13 @@ class WindowSlot:
             (spec, span), values = self.targets[key], arrays[key]()
             if values.shape != (shape := (len(span), *spec.shape[1:])):
                 raise BasinscopeError(f"Window {self.window} of {key.path} has shape {values.shape}, not {shape}.")
-            if isinstance(key, ActivationKey) and not np.isfinite(values).all():
+            # Half precision is stored as float32. The container encodes it faster from the narrow values.
+            stored_values = values.astype(np.float32, copy=False) if spec.dtype == "float32" else values
+            if isinstance(key, ActivationKey) and not np.isfinite(stored_values).all():
                 raise BasinscopeError(f"Window {self.window} of {key.path} has values that are not finite.")
+            checksum = compute_checksum(stored_values, self.window_hash)
             container.write(spec, span.start, values)
-            return key.path, (self.prompt_count, compute_checksum(values, self.window_hash))
+            return key.path, (self.prompt_count, checksum)
 
         return map_function(write_array, self.targets)
 
