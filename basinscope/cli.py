@@ -4,7 +4,7 @@ import io
 import os
 import sys
 
-from basinscope.commands.groups import root_group
+from basinscope.commands.groups import get_root_command
 from basinscope.core.errors import BasinscopeError, summarize_error
 from basinscope.core.text import escape_control_characters
 
@@ -16,7 +16,7 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     BasinscopeError.shows_flags = True
     try:
-        root_group(prog_name="basinscope")
+        get_root_command()(prog_name="basinscope")
     except Exception as error:
         if os.environ.get("BASINSCOPE_TRACEBACK"):
             raise

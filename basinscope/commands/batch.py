@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, TyperException
-from typer.main import get_command
 
-from basinscope.commands.groups import root_group
+from basinscope.commands.groups import get_root_command, root_group
 from basinscope.commands.invocation import Invocation
 from basinscope.commands.registration import parse_only
 from basinscope.commands.shell_words import split_commands
@@ -100,7 +99,7 @@ def _read_commands(source: BatchSource) -> list[tuple[int, list[str]]]:
 
 
 def _parse_commands(commands: Sequence[tuple[int, list[str]]]) -> list[tuple[int, Invocation]]:
-    root_command, invocations = get_command(root_group), []
+    root_command, invocations = get_root_command(), []
     for line_number, words in commands:
         with _annotate_errors(line_number), parse_only.set(True):
             arguments = words[1:] if words[0] == "basinscope" and len(words) > 1 else words

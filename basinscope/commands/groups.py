@@ -1,10 +1,12 @@
 """The command groups, on which the other modules register their commands."""
 
 from collections import defaultdict
+from functools import cache
 from typing import Annotated, Any
 
 from typer import Option, Typer
 from typer.core import TyperGroup
+from typer.main import get_command
 
 from basinscope import __version__
 
@@ -39,6 +41,12 @@ def _print_version(version: Annotated[bool, Option("--version", help="Print the 
     """
     if version:
         print(__version__)
+
+
+@cache
+def get_root_command() -> Any:
+    """The parser of all commands. typer would build it again for each call, from every command's signature."""
+    return get_command(root_group)
 
 
 def _add_group(name: str, description: str, group_class: type[TyperGroup] = TyperGroup) -> Typer:

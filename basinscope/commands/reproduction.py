@@ -2,13 +2,10 @@
 
 import shlex
 from contextlib import suppress
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from typer.main import get_command
-
 from basinscope.analysis.data.inheritance import read_column_options
-from basinscope.commands.groups import root_group
+from basinscope.commands.groups import get_root_command
 from basinscope.core.errors import InputError
 from basinscope.store.reader import StoreReader
 
@@ -17,12 +14,11 @@ if TYPE_CHECKING:
     from basinscope.core.result import Result
 
 _OMITTED_DEFAULTS = (("space", "raw"), ("tokens", "last"), ("site", "resid"), ("seed", 0), ("read_at", "output"))
-_get_root_command = cache(lambda: get_command(root_group))
 
 
 def format_command(method: Method, result: Result, store_name: str) -> str:
     """Quote for a POSIX shell. Files are named without their directories, which results do not record."""
-    words, command = str(method.command).split(), _get_root_command()
+    words, command = str(method.command).split(), get_root_command()
     for word in words:
         command = getattr(command, "commands", {}).get(word, command)
     options = {option.name: option for option in command.params if option.param_type_name == "option"}
