@@ -13,7 +13,9 @@ import numpy as np
 import pandas as pd
 import torch
 from common import MODELS, Row, capture_sorted_batches, get_data_path, run_command, time_alternately
-from transformers import AutoModel
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModel, AutoModelForCausalLM
 
 import basinscope
 from basinscope.model.engine.kernels import X86Linear, has_onednn
@@ -100,6 +102,45 @@ def generate_rows() -> Iterator[Row]:
 
 def generate_tenfold_rows() -> Iterator[Row]:
     yield from compare_with_sorted_loop("GPT-2", {"banking77": 5_120}, _LARGE_RUN_BATCH_SIZES)
+
+
+def capture_losses(model, texts: list[str]) -> np.ndarray:
+    """Includes tokenizing, and writing the last token of every layer."""
+    with tempfile.TemporaryDirectory() as directory:
+        basinscope.capture_prompts(pd.DataFrame({"text": texts}), model, directory, tokens="last", measure="loss")
+        return basinscope.open(directory).prompts["loss"].to_numpy(float)
+
+
+@torch.inference_mode()
+def compute_sorted_losses(network, tokenizer, texts: list[str], batch_size: int) -> np.ndarray:
+    """The peer: padded batches of similar lengths, and nothing but the loss."""
+    prompts, losses = tokenizer(texts)["input_ids"], np.empty(len(texts))
+    order = np.argsort(list(map(len, prompts)), kind="stable")
+    for start in range(0, len(order), batch_size):
+        rows = order[start : start + batch_size]
+        labels = pad_sequence([torch.tensor(prompts[row]) for row in rows], batch_first=True, padding_value=-100)
+        logits = network(labels[:, :-1].clamp(min=0), use_cache=False).logits
+        token_losses = cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten(), reduction="none")
+        losses[rows] = token_losses.view(len(rows), -1).sum(1) / (labels[:, 1:] >= 0).sum(1)
+    return losses
+
+
+def generate_loss_rows(count: int = 512, batch_sizes: tuple[int, ...] = _BATCH_SIZES) -> Iterator[Row]:
+    workloads, name = load_workloads(), MODELS["GPT-2"]
+    model, network = basinscope.load_model(name, device="cpu"), AutoModelForCausalLM.from_pretrained(name)
+    capture_losses(model, workloads["banking77"][-2:])  # loads the weights before any timing
+    for workload in "banking77", "templated":
+        texts, seconds, peer_seconds = workloads[workload][:count], [], []
+        for batch_size in batch_sizes:
+            start = time.process_time()
+            actual = capture_losses(model, texts)
+            seconds.append(time.process_time() - start)
+            start = time.process_time()
+            expected = compute_sorted_losses(network, model.tokenizer, texts, batch_size)
+            peer_seconds.append(time.process_time() - start)
+            np.testing.assert_allclose(actual, expected, atol=1e-3)
+        title = f"Capture with `--measure loss`, GPT-2, {count:,} {workload}"
+        yield Row(title, min(seconds), "sorted loop, loss only", min(peer_seconds), remark="CPU time")
 
 
 def generate_library_rows() -> Iterator[Row]:

@@ -13,6 +13,7 @@ SUITES = {
     "host": "host.generate_rows",
     "batch": "batch.generate_rows",
     "capture": "capture.generate_rows",
+    "loss": "capture.generate_loss_rows",
     "tenfold": "capture.generate_tenfold_rows",
     "libraries": "capture.generate_library_rows",
     "sites": "sites.generate_rows",

@@ -10,6 +10,7 @@ import numpy as np
 
 from basinscope.capture.append import find_rows_to_append
 from basinscope.capture.heads import get_head_shape
+from basinscope.capture.measures import MeasurePlan, plan_measures
 from basinscope.capture.tokenization import TokenTableBuilder
 from basinscope.core import limits
 from basinscope.core.errors import InputError
@@ -50,6 +51,7 @@ class CapturePlan:
     empty_row_count: int
     truncated_count: int
     notes: list[str]
+    measures: MeasurePlan
 
     @property
     def estimated_bytes(self) -> int:
@@ -78,6 +80,8 @@ class ArraySelection:
     append: bool
     sites: Sequence[Site] = ()
     """Empty if `site` was not given."""
+    measures: Sequence[str] = ()
+    target_column: str | None = None
     sae_inputs: Sequence[tuple[Layer, Site]] = ()
 
 
@@ -103,6 +107,7 @@ def plan_capture(
         table, rows = find_rows_to_append(base, prompts)
     keys = _resolve_activation_keys(model, selection, list(table.columns), base)
     generated = _resolve_generation(selection, keys, base)
+    measures = plan_measures(selection.measures, selection.target_column, table, base)
     keys |= {ActivationKey("last", layer) for layer in (generated.layers if generated else ())}
     choices = sorted({key.tokens for key in keys})
     if "generated" in choices and not generated:
@@ -147,7 +152,7 @@ def plan_capture(
     window_rows = _choose_window_rows(tokens, keys, generated, model.width, heads)
     if existing is not None and (selection.append or existing.manifest.token_count == len(tokens.ids)):
         window_rows = existing.manifest.window_rows
-    notes = prompts.notes + row_formatter.notes + _describe_first_token_spans(tokens)
+    notes = prompts.notes + row_formatter.notes + measures.list_notes() + _describe_first_token_spans(tokens)
     if truncated_count:
         notes.append(f"Truncated {truncated_count:,} prompt(s) to {model.context} tokens.")
     if generated:
@@ -164,12 +169,14 @@ def plan_capture(
         window_rows=window_rows,
         options=options,
         generated=generated,
+        measures=measures.columns,
+        target_column=measures.target_column,
         mean_excludes="first",
         chat_time=chat_time and chat_time.isoformat(),
     )
     layout.conflicts += conflicts
     model_name = format_model_name({"model": model.name, "adapter": model.adapter})
-    return CapturePlan(layout, tokens, model_name, model.dtype, prompts.empty_rows, truncated_count, notes)
+    return CapturePlan(layout, tokens, model_name, model.dtype, prompts.empty_rows, truncated_count, notes, measures)
 
 
 def _resolve_activation_keys(

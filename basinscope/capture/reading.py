@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from basinscope.capture.heads import get_head_shape
+from basinscope.capture.measures import list_measure_requests
 from basinscope.core.errors import InputError
 from basinscope.core.hook_point import SITE_COMPONENTS
 from basinscope.core.layers import Layer, Site
@@ -25,7 +26,7 @@ type _Input = tuple[list[int], Sequence[int | range]]
 
 
 class _Plan(NamedTuple):
-    """One request for each prompt of a window, and the function that turns their responses into arrays."""
+    """The requests for the prompts of a window, and the function that turns their responses into arrays."""
 
     requests: list[Request]
     create_arrays: Callable[[Sequence[Response]], WindowArrays]
@@ -44,8 +45,9 @@ def compute_windows(
 
     def run_plans(plans: list[list[_Plan]], progress_total: int) -> None:
         """`plans` has a list for each window. A prompt may get several requests, which share their computation."""
-        if requests := [request for window_plans in plans for plan in window_plans for request in plan.requests]:
-            scale = progress_total / len(requests)
+        if any(plans):
+            requests = [request for window_plans in plans for plan in window_plans for request in plan.requests]
+            scale = progress_total / max(1, len(requests))
             responses = iter(model.engine.submit(requests, lambda count: progress_callback(count * scale)))
             for window_arrays, window_plans in zip(arrays, plans, strict=True):
                 for plan in window_plans:
@@ -76,7 +78,7 @@ def _plan_prompts(
         plans += _plan_vectors(model, inputs, keys)
     if generated and any(isinstance(key, GenerationKey) for key in window.array_keys):
         plans.append(_plan_decoding(model, tokens, window.rows, generated))
-    return plans
+    return plans + [_Plan(*plan) for plan in list_measure_requests(model, tokens, window)]
 
 
 def _plan_continuations(model: Model, tokens: TokenTable, window: WindowRequest, arrays: WindowArrays) -> list[_Plan]:

@@ -68,6 +68,8 @@ def capture_prompts(
     where: RowCondition | None = None,
     sample: int | None = None,
     seed: int = 0,
+    measure: str | Sequence[str] | None = None,
+    target_column: str | None = None,
     generate: int | None = None,
     generate_layer: LayerChoice | None = None,
     sae: SaeNames | None = None,
@@ -113,6 +115,12 @@ def capture_prompts(
     sample
         Keep this number of prompts, drawn with `seed` from those that `where` selects. With `each_turn`, it counts
         conversations.
+    measure
+        `"loss"`, `"entropy"` or both. The column `loss` is the mean negative log-probability of the prompt's tokens
+        after the first, in nats. The columns `entropy` and `top_token` describe the next token.
+    target_column
+        The column with each prompt's answer. `target_logprob` is then the whole answer's log-probability, and
+        `target_correct` says whether greedy decoding gives it. It gets a leading space if that is likelier.
     generate
         Decode this number of greedy steps, and store their text and states.
     generate_layer
@@ -120,7 +128,7 @@ def capture_prompts(
     sae
         An SAE's directory or sae-lens `release:id`, or a list of them. Their layers and codes are stored too.
     append
-        Add prompts, layers, sites, token choices or decoding to the store at `out`.
+        Add prompts, layers, sites, token choices, measures or decoding to the store at `out`.
     overwrite
         Replace a different store at `out`.
     dry_run
@@ -130,8 +138,9 @@ def capture_prompts(
     -------
     Result
         No rows. The summary has `model`, `dtype`, `prompts`, `tokens`, `longest_prompt`, `empty_rows`, `truncated`,
-        `width`, `layers`, `sites`, `token_choices`, `generated` and `notes`. A capture adds `store`, `device`, `plan`,
-        `prompts_run`, `seconds` and, with `sae`, `codes`. A dry run adds `dry_run` and `estimated_bytes`.
+        `width`, `layers`, `sites`, `token_choices`, `generated`, `notes` and any `measures`. A capture adds `store`,
+        `device`, `plan`, `prompts_run`, `seconds` and, with `sae`, `codes`. A dry run adds `dry_run` and
+        `estimated_bytes`.
 
     Examples
     --------
@@ -141,7 +150,8 @@ def capture_prompts(
     formatting = PromptFormat(chat, system, prefill, dict(chat_options or {}), truncate, bos)
     choices = list(dict.fromkeys(map(parse_token_choice, [tokens] if isinstance(tokens, str) else tokens or ())))
     sites = list(dict.fromkeys(map(parse_site, [site] if isinstance(site, str) else site or ())))
-    selection = ArraySelection(layer, choices, generate, generate_layer, append, sites)
+    measures = [measure] if isinstance(measure, str) else list(measure or ())
+    selection = ArraySelection(layer, choices, generate, generate_layer, append, sites, measures, target_column)
     loading = LoadOptions(revision, device, dtype, trust_remote_code, adapter, allow_other_model)
     options = _CaptureOptions(model, loading, selection, sae, out, overwrite, progress)
     _validate_options(options, formatting, dry_run)
@@ -302,7 +312,8 @@ def _find_replaced_codes(stored: list[CodeSet], saes: list[SaeFiles], out: str, 
 def _run_capture(
     write_plan: WritePlan, plan: CapturePlan, model: Model, spec: ModelSpec, device: str, progress: bool
 ) -> dict[str, Any]:
-    cluster, manifest, windows = current_cluster.get(), plan.layout.manifest, write_plan.list_requests()
+    cluster, manifest = current_cluster.get(), plan.layout.manifest
+    windows = [plan.measures.add_answer_ids(window, model, plan.tokens) for window in write_plan.list_requests()]
     engine = model.engine if windows and not cluster else None
 
     def create_job(group: list[WindowRequest]) -> Job:
@@ -345,5 +356,6 @@ def _build_result(plan: CapturePlan, details: dict[str, Any]) -> Result:
         "sites": manifest.sites,
         "token_choices": manifest.token_choices,
         "generated": manifest.generated and str(manifest.generated),
+        **({"measures": manifest.measures} if manifest.measures else {}),
     }
     return Result("capture", pd.DataFrame(), {**summary, **details, "notes": plan.notes}, manifest.options)

@@ -39,13 +39,19 @@ class _CaptureOptions(FormattingOptions, LoadingOptions, total=False):
             show_default="last and mean",
         ),
     ]
+    measure: Annotated[
+        list[str] | None, Option(help="Add columns: loss, or entropy (with top_token) of the next token. Repeatable.")
+    ]
+    target_column: Annotated[
+        str | None, Option(metavar="COLUMN", help="Add target_logprob and target_correct for this column's answers.")
+    ]
     generate: Annotated[int | None, Option(metavar="N", help="Decode N greedy steps; store text and states.")]
     generate_layer: Annotated[
         str | None, Option(help="The layers whose states --generate stores.", show_default="those captured")
     ]
     sae: Saes
     allow_other_model: AllowOtherModel
-    append: Annotated[bool, Option("--append", help="Add prompts, layers, sites, tokens or decoding to the store.")]
+    append: Annotated[bool, Option("--append", help="Add prompts, layers, sites, tokens, measures or decoding.")]
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a different store at --out.")]
     dry_run: Annotated[bool, Option("--dry-run", help="Only report token counts and disk usage. Does not need torch.")]
 

@@ -21,11 +21,42 @@ class EarlyExit(Exception):
     """Raised from a hook to skip the rest of a forward pass."""
 
 
+class HeadRecording:
+    """Applies the output head to any of a pass's states, together with whatever the model does to its logits."""
+
+    inputs: torch.Tensor
+    """What the output head received in the pass."""
+
+    def __init__(self, adapter: ModelAdapter, run_decoder: Callable[..., Any]) -> None:
+        self._adapter, self._run_decoder = adapter, run_decoder
+        self._decoder_output: Any = None
+        self._states: torch.Tensor | None = None
+
+    def run_decoder_once(self, *args: Any, **kwargs: Any) -> Any:
+        if self._decoder_output is None:
+            self._decoder_output = self._run_decoder(*args, **kwargs)
+        return self._decoder_output
+
+    def hook_head_input(self, hidden: torch.Tensor) -> torch.Tensor:
+        if self._states is not None:
+            return self._states[None]
+        self.inputs = hidden
+        return hidden
+
+    def compute_logits(self, states: torch.Tensor) -> torch.Tensor:
+        """Families soft-cap or scale logits in their own `forward`, so it runs again, without its decoder."""
+        self._states, device = states, self._adapter.device
+        token_ids = torch.zeros((1, 1), dtype=torch.int64, device=device)
+        output = self._adapter.network(input_ids=token_ids, attention_mask=torch.ones_like(token_ids), use_cache=False)
+        return output.logits[0].to(device)
+
+
 class ModelAdapter:
     def __init__(self, network: Any) -> None:
         self.network = network
         self.config = network.config.get_text_config()
         self.blocks = _find_blocks(network)
+        self._decoder = next(module for module in network.modules() if self.blocks in list(module.children()))
         self.head: torch.nn.Module = network.get_output_embeddings()
         devices = list(dict.fromkeys(getattr(network, "hf_device_map", {}).values()))
         # accelerate keeps offloaded weights on the CPU or disk, and copies each to the first device when it is used.
@@ -72,6 +103,22 @@ class ModelAdapter:
                 hooks.enter_context(block.register_forward_hook(partial(_map_output, partial(after_block, index))))
             hooks.enter_context(self.head.register_forward_pre_hook(lambda _, args: before_head(args[0])))
             yield
+
+    @contextmanager
+    def record_head_inputs(self) -> Iterator[HeadRecording]:
+        """Record the first forward pass in the `with` block."""
+        decoder = self._decoder
+        if decoder is self.network:
+            raise InputError(f"{type(decoder).__name__} has no separate decoder, so its tokens cannot be scored.")
+        recording, own_forward = HeadRecording(self, decoder.forward), vars(decoder).get("forward")
+        decoder.forward = recording.run_decoder_once
+        try:
+            with self.head.register_forward_pre_hook(partial(_map_input, recording.hook_head_input), prepend=True):
+                yield recording
+        finally:
+            del decoder.forward
+            if own_forward:  # accelerate's wrapper
+                decoder.forward = own_forward
 
     def register_residual_hooks(
         self, hook: ActivationHook, before_head: Callable[[torch.Tensor], torch.Tensor]

@@ -34,8 +34,18 @@ class TokenizedAnswers(NamedTuple):
 def tokenize_answers(model: Model, queries: Sequence[AnswerQuery], prefix: str | None = None) -> list[TokenizedAnswers]:
     """Without `prefix`, a query's answers get a space if that raises their total probability in the unedited model.
 
-    An answer that starts with whitespace gets no more. Every query is validated before the weights are loaded.
+    Every query is validated before the weights are loaded.
     """
+    candidates, selected = list_answer_spellings(model, queries, prefix), []
+    for batch in batched(zip(queries, candidates, strict=True), _QUERIES_PER_BATCH, strict=False):
+        selected += _select_likeliest(model, batch)
+    return selected
+
+
+def list_answer_spellings(
+    model: Model, queries: Sequence[AnswerQuery], prefix: str | None = None
+) -> list[list[TokenizedAnswers]]:
+    """The candidates of `tokenize_answers` for each query. An answer that starts with whitespace gets no more."""
     tokenize = cache(model.tokenize_continuation)
     candidates = []
     for query in queries:
@@ -44,10 +54,7 @@ def tokenize_answers(model: Model, queries: Sequence[AnswerQuery], prefix: str |
         spellings = dict.fromkeys([as_given, spaced] if prefix is None else [as_given])
         tokenized = [TokenizedAnswers(list(texts), list(map(tokenize, texts))) for texts in spellings]
         candidates.append(_filter_candidates(model, query, tokenized))
-    selected = []
-    for batch in batched(zip(queries, candidates, strict=True), _QUERIES_PER_BATCH, strict=False):
-        selected += _select_likeliest(model, batch)
-    return selected
+    return candidates
 
 
 def _filter_candidates(model: Model, query: AnswerQuery, candidates: list[TokenizedAnswers]) -> list[TokenizedAnswers]:

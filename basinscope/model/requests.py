@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
@@ -37,6 +37,22 @@ class Sampling:
         return replace(self, first_step=self.first_step + step_count)
 
 
+class Scoring(NamedTuple):
+    """Reduce the next token's distribution at each of `positions`, which are consecutive and not empty."""
+
+    positions: range
+    labels: Sequence[int] | None = None
+    """The token to score at each position. None asks for the entropy."""
+
+
+class TokenScores(NamedTuple):
+    """One item for each position of a `Scoring`."""
+
+    values: np.ndarray
+    """The label's log-probability, or the entropy, in nats."""
+    top_ids: np.ndarray
+
+
 @dataclass(frozen=True)
 class Request:
     """Token ids, edits, and what to read."""
@@ -57,14 +73,20 @@ class Request:
     """Only the residual stream, `block`, can be read while decoding."""
     sampling: Sampling | None = None
     """Without it, decoding is greedy."""
+    scoring: Scoring | None = None
+    """Its logits are computed after the pass, a block at a time. It cannot be combined with decoding."""
 
     @property
     def needs_head(self) -> bool:
         return self.logits or self.metric is not None or self.max_new_tokens > 0
 
     @property
+    def needs_all_blocks(self) -> bool:
+        return self.needs_head or self.scoring is not None
+
+    @property
     def is_read_only(self) -> bool:
-        """Whether the request has no edit and does not use the output head, as in a capture."""
+        """Whether the request has no edit and its pass stops before the output head, as in a capture."""
         return not (self.edits or self.needs_head)
 
     @property
@@ -85,7 +107,7 @@ class Request:
         ]
 
     def get_required_depth(self, block_count: int) -> int:
-        return block_count if self.needs_head else max(map(get_layer_depth, self.layers), default=0)
+        return block_count if self.needs_all_blocks else max(map(get_layer_depth, self.layers), default=0)
 
 
 @dataclass
@@ -100,6 +122,8 @@ class Response:
     """The value of the request's metric."""
     gradient: np.ndarray = field(init=False)
     """Set by `Engine.compute_gradients`."""
+    read_scores: Callable[[], TokenScores] = field(init=False)
+    """Waits for the result of the request's `scoring`. Raises if the logits overflowed. Thread-safe."""
     logits: np.ndarray | None = None
     new_tokens: list[int] = field(default_factory=list)
     """The continuation, without the end token."""

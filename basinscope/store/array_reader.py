@@ -20,7 +20,7 @@ from basinscope.prompts.selection import RowSelection, resolve_row_indices
 from basinscope.store.backends.container import Container, read_incrementally
 from basinscope.store.backends.files import DirectoryBackend
 from basinscope.store.schema.checksums import compute_checksum
-from basinscope.store.schema.manifest import TOKEN_OFFSETS, ArrayKey, CommitRecord, GenerationKey, Manifest
+from basinscope.store.schema.manifest import TOKEN_OFFSETS, ActivationKey, ArrayKey, CommitRecord, Manifest
 from basinscope.store.schema.nodes import ArraySpec, NodeSpec
 from basinscope.store.schema.tokens import concatenate_ranges
 
@@ -84,9 +84,13 @@ class ArrayReader:
 
     @cached_property
     def captured_prompts(self) -> pd.DataFrame:
-        """The shared result of `read_planned_prompts`, which must not be modified."""
+        """The planned prompts and their measures, blank until committed. It is shared, and must not be modified."""
         with self.explain_corruption():
-            return self.read_planned_prompts()
+            table = self.read_planned_prompts()
+            for key in self.manifest.measure_keys:
+                cells = key.format_cells(self._gather_rows(key, np.arange(self.get_committed_prompts(key))))
+                table[key.column] = pd.Series(cells + [""] * (len(table) - len(cells)), dtype="str")
+            return table
 
     def read_planned_prompts(self) -> pd.DataFrame:
         """The captured prompt table, including rows that are not committed yet."""
@@ -198,7 +202,7 @@ class ArrayReader:
 
     def _get_row_spans(self, key: ArrayKey, rows: np.ndarray) -> np.ndarray:
         """The `[start, stop)` rows in the array of each prompt at `rows`."""
-        if isinstance(key, GenerationKey) or key.tokens != "all":
+        if not isinstance(key, ActivationKey) or key.tokens != "all":
             return np.stack([rows, rows + 1], axis=1)
         spans = self.read_table(TOKEN_OFFSETS)[rows]
         limits.require_memory(4 * self.manifest.get_width(key.site) * int(np.diff(spans).sum()), f"Reading {key.path}")

@@ -74,6 +74,8 @@ def test_capture_completes_after_a_worker_is_killed(
     tmp_path, many_prompts, llama, small_windows, external_cluster, monkeypatch
 ):
     options = {"tokens": ["last", "all"], "layer": "1,2", "generate": 3}
+    options |= {"measure": ["loss", "entropy"], "target_column": "answer"}
+    many_prompts["answer"] = many_prompts["text"].str[-4:]
     basinscope.capture_prompts(many_prompts, llama, tmp_path / "local", **options)
     commit_attempt, attempts, killed_worker = (
         staging.StagingArea.commit_attempt,

@@ -12,7 +12,7 @@ import basinscope
 from basinscope.commands.groups import inject_group
 from basinscope.model import ModelCache, current_model_cache
 from basinscope.model.edits import AddEdit
-from basinscope.model.requests import Request
+from basinscope.model.requests import Request, Scoring
 from tests.support.reference_model import ReferenceModel, compute_relative_error
 from tests.support.simulated_devices import simulate_devices
 from tests.support.tiny_models import BLOCKS, WIDTH, save_adapter, save_checkpoint
@@ -85,6 +85,7 @@ def captured(machine, model_directory, tmp_path_factory):
     save_sae(directory / "sae", metadata={"hook_name": "blocks.2.hook_resid_post"})
     with simulate_devices(*MACHINES[machine]) as simulation:
         options = {"site": ["resid", "mlp", "heads"], "generate": 2, "sae": directory / "sae"}
+        options |= {"measure": ["loss", "entropy"], "target_column": "answer"}
         summary = basinscope.capture_prompts(PROMPTS, model_directory, directory / "s", **options).summary
     assert_ran_on_devices(simulation, machine)
     assert (summary["device"], summary["dtype"], summary["plan"]) == (MACHINES[machine][0], "bfloat16", "tree")
@@ -92,6 +93,13 @@ def captured(machine, model_directory, tmp_path_factory):
     for name in "ab", "ba":
         basinscope.analyze_direction(directory / "s", name=name, toward=f"group={name[0]}", away=f"group={name[1]}")
     return directory, model_cache
+
+
+def test_captured_measures_equal_those_of_transformers(captured, model_directory):
+    store = basinscope.open(captured[0] / "s")
+    token_ids = torch.tensor([store.token_ids(5)])
+    expected = ReferenceModel(model_directory).network(token_ids, labels=token_ids).loss.item()
+    assert float(store.prompts["loss"][5]) == pytest.approx(expected, rel=0.02)
 
 
 def test_captured_vectors_equal_those_of_transformers(captured, model_directory):
@@ -138,10 +146,12 @@ def test_other_families_run_with_an_adapter(tmp_path, checkpoint, machine, famil
     """These have tied weights, sliding windows, and no token tree."""
     adapter = save_adapter(checkpoint(family), tmp_path, target_modules=r".*(lm_head|q_proj|query_key_value)")
     request = Request(list(range(2, 12)), [AddEdit(2, np.ones(WIDTH))], [1, 3], max_new_tokens=2)
+    requests = [request, Request(request.tokens, scoring=Scoring(range(2), [7, 8]))]
     with simulate_devices(*MACHINES[machine]) as simulation:
-        (response,) = basinscope.load_model(adapter, dtype="float32").engine.run([request])
+        response, scored = basinscope.load_model(adapter, dtype="float32").engine.run(requests)
     assert_ran_on_devices(simulation, machine)
-    (expected,) = basinscope.load_model(adapter).engine.run([request])
+    expected, expected_scored = basinscope.load_model(adapter).engine.run(requests)
+    np.testing.assert_allclose(scored.read_scores(), expected_scored.read_scores(), atol=1e-4)
     assert compute_relative_error(response.states, expected.states) < 1e-4
     assert response.new_tokens == expected.new_tokens
 

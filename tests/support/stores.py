@@ -24,7 +24,8 @@ def capture_with_direction(path, prompts, model, **options):
 def assert_same_data(actual, expected):
     actual, expected = open_store(actual), open_store(expected)
     assert basinscope.verify(actual).summary["ok"]
-    pd.testing.assert_frame_equal(actual.prompts, expected.prompts)
+    numeric_measures = dict.fromkeys({"loss", "entropy", "target_logprob"} & set(expected.manifest.measures), float)
+    pd.testing.assert_frame_equal(*(store.prompts.astype(numeric_measures) for store in (actual, expected)), atol=1e-4)
     assert actual.manifest.activation_keys == expected.manifest.activation_keys
     assert not expected.manifest.generated or actual.read_continuations() == expected.read_continuations()
     for key in expected.manifest.activation_keys:

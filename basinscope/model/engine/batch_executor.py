@@ -22,6 +22,7 @@ from basinscope.model.engine.recorder import (
     select_step_states,
 )
 from basinscope.model.engine.sampling import TokenSelector
+from basinscope.model.engine.scoring import TokenScorer
 from basinscope.model.requests import Request, Response
 from basinscope.model.transfer import to_numpy
 
@@ -53,6 +54,7 @@ class BatchExecutor:
         length, max_new_tokens = token_ids.shape[1], requests[0].max_new_tokens
         rows = list(np.arange(token_ids.numel()).reshape(token_ids.shape))
         recorder = ActivationRecorder(requests, rows, len(adapter.blocks), adapter.device)
+        scorer = TokenScorer(adapter, requests, rows)
         depths, selector = list_depths(requests), TokenSelector(adapter, [r.sampling for r in requests], max_new_tokens)
         head_inputs: list[torch.Tensor] = []
         first_logits: list[torch.Tensor] = []
@@ -87,6 +89,7 @@ class BatchExecutor:
 
         continuations: list[list[int]] = [[] for _ in requests]
         with (
+            scorer.record_pass(),
             adapter.register_residual_hooks(hook, before_head),
             adapter.register_component_hooks(recorder.hook_points, hook),
             network.register_forward_hook(after_pass),
@@ -102,6 +105,7 @@ class BatchExecutor:
                 network(**inputs, use_cache=False)
 
         responses = recorder.create_responses()
+        scorer.attach_scores(responses)
         if first_logits:
             read_logits(requests, responses, first_logits[0], head_inputs[0])
         step_states = [to_numpy(step.stack_states()) for step in steps]

@@ -213,8 +213,10 @@ class Engine:
                 raise InputError(f"There is no such layer: the model has layers embed,0-{len(layers) - 2}.")
             if request.component != "block" and (EMBED in request.layers or request.max_new_tokens):
                 raise InputError("Only the residual stream can be read at layer embed, or while decoding.")
+            if request.scoring and request.max_new_tokens:
+                raise InputError("A request cannot both score tokens and decode.")
             positions = [edit.position for edit in request.edits]
-            for position in request.positions:
+            for position in *request.positions, *([request.scoring.positions] if request.scoring else ()):
                 positions += (position[0], position[-1]) if isinstance(position, range) else (position,)
             if invalid := [position for position in positions if not -length <= position < length]:
                 raise InputError(f"Position {invalid[0]} lies outside a prompt of {length} tokens.")

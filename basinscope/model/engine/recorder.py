@@ -46,7 +46,7 @@ class ActivationRecorder:
         self.hook_points = {*self.editor.edits, *read_points}
         """Where the pass is edited or read."""
         self.read_rows = np.concatenate([reader.rows for reader in self._readers.values()])
-        needs_head = any(request.needs_head for request in requests)
+        needs_head = any(request.needs_all_blocks for request in requests)
         self.depth = block_count if needs_head else max((point.depth for point in read_points), default=0)
         """The number of blocks that must run."""
         self._exit_point = None if needs_head else HookPoint(self.depth - 1 if self.depth else EMBED)

@@ -10,7 +10,7 @@ import torch
 
 from basinscope.core.hook_point import QUERIES, HookPoint
 from basinscope.core.layers import EMBED
-from basinscope.model.adapter import BlockArguments, ModelAdapter
+from basinscope.model.adapter import BlockArguments, EarlyExit, ModelAdapter
 from basinscope.model.engine.attention import AttentionPlan, select_kernels
 from basinscope.model.engine.attention_backend import AttentionOptions, use_attention
 from basinscope.model.engine.compilation import CompiledBlocks
@@ -19,6 +19,7 @@ from basinscope.model.engine.fast_paths import FastPath, FastPaths
 from basinscope.model.engine.kv_cache import KVCache, get_block_size
 from basinscope.model.engine.recorder import ActivationRecorder, check_logits, read_logits
 from basinscope.model.engine.sampling import TokenSelector
+from basinscope.model.engine.scoring import TokenScorer
 from basinscope.model.engine.token_tree import TokenTree
 from basinscope.model.prefixes import get_pass_tokens, sort_by_prefix
 from basinscope.model.requests import Request, Response
@@ -141,11 +142,12 @@ class _Prefill:
 
     def run(self, compiled_blocks: CompiledBlocks | None) -> list[Response]:
         adapter, tree, recorder = self._adapter, self._tree, self._recorder
+        scorer = TokenScorer(adapter, self._requests, tree.request_paths)
         # After the last block that runs, only the tokens that are read matter.
-        read_nodes = np.concatenate([recorder.read_rows, self._last_nodes[self._logit_indices]])
+        read_nodes = np.concatenate([recorder.read_rows, scorer.rows, self._last_nodes[self._logit_indices]])
         read_rows = np.unique(tree.select_nodes(max(0, recorder.depth - 1))[1][read_nodes])
         logits = None
-        with ExitStack() as stack:
+        with scorer.record_pass(), ExitStack() as stack:
             stack.enter_context(use_attention(self._attend))
             stack.enter_context(adapter.register_block_hooks(self._before_block, self._after_block, self._before_head))
             stack.enter_context(adapter.register_component_hooks(recorder.hook_points, self._hook_component))
@@ -156,6 +158,7 @@ class _Prefill:
         if self._attention_call_count < recorder.depth:
             raise TypeError("some of its blocks do not use transformers' attention interface")
         responses = recorder.create_responses()
+        scorer.attach_scores(responses)
         if logits is not None:
             self._read_head([responses[index] for index in self._logit_indices], logits)
         return responses
@@ -190,6 +193,8 @@ class _Prefill:
         return edited[self._block_nodes.node_indices.to(hidden.device)][None]
 
     def _before_head(self, hidden: torch.Tensor) -> torch.Tensor:
+        if not self._logit_indices:
+            raise EarlyExit
         self._final_states = hidden[0, self._logit_nodes.to(hidden.device)]
         return self._final_states[None]
 

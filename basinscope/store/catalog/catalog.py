@@ -210,7 +210,7 @@ class Catalog(CatalogReader):
 
     def _resolve_column_name(self, name: str) -> str:
         """The existing column that `name` matches, ignoring case, or else `name` without surrounding whitespace."""
-        name, existing = name.strip(), [*self._store.manifest.columns, *self._list_names("column")]
+        name, existing = name.strip(), [*self._store.manifest.captured_columns, *self._list_names("column")]
         if not name or name.casefold() in RESERVED_COLUMNS:
             raise InputError(f"{name!r} cannot be the name of an added column. Choose another name.")
         matches = (column for column in existing if column.casefold() == name.casefold())

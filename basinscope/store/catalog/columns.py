@@ -88,7 +88,7 @@ class PromptRows:
     def apply_cells(self, name: str, cells: ColumnCells, has_labels: bool) -> AppliedColumn:
         rows, values, column = self._match_keys(cells.rows), np.array(cells.values, object), self._read_captured(name)
         is_matched = is_used = rows >= 0
-        if cells.replaced is not None and name in self._store.manifest.columns:
+        if cells.replaced is not None and name in self._store.manifest.captured_columns:
             captured = column[rows]
             is_conflict = (captured != "") & (captured != np.array(cells.replaced, object)) & (captured != values)
             is_used = is_matched & ~is_conflict

@@ -131,7 +131,7 @@ class CatalogReader:
         return item
 
     def list_read_columns(self, parameters: Mapping[str, Any]) -> list[str]:
-        return list_read_columns(parameters, {*self._store.manifest.columns, *self._list_names("column")})
+        return list_read_columns(parameters, {*self._store.manifest.captured_columns, *self._list_names("column")})
 
     def create_origin(
         self,
@@ -242,7 +242,11 @@ class CatalogReader:
         return compute_checksum({path: checksum for path, checksum in checksums.items() if "prompts/" in path})
 
     def _get_column_checksum(self, name: str) -> str | None:
-        return self._load_column(name).checksum if self.find_item("column", name) else None
+        """None for a column of the prompt file, which `_prompts_checksum` covers."""
+        if self.find_item("column", name):
+            return self._load_column(name).checksum
+        keys = (key for key in self._store.manifest.measure_keys if key.column == name)
+        return next(map(self._store.get_array_checksum, keys), None)
 
     def _get_fingerprint(self, name: str) -> str | None:
         if name not in self._fingerprints:
@@ -278,7 +282,7 @@ class CatalogReader:
         return names if namespace == "column" else sorted(names)
 
     def _is_captured(self, name: str) -> bool:
-        return name in self._store.manifest.columns
+        return name in self._store.manifest.captured_columns
 
     def _get_layer(self, item: SavedItem) -> ItemLayer:
         found = self._storage.find_item(item.key)

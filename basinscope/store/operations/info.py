@@ -60,12 +60,14 @@ def info(store: StoreLike) -> Result:
         **({"heads": manifest.heads.count} if manifest.heads else {}),
         "token_choices": manifest.token_choices,
         "generated": manifest.generated and str(manifest.generated),
-        "columns": list(dict.fromkeys([*manifest.columns, *reader.catalog.list_column_names()])),
+        "columns": list(dict.fromkeys([*manifest.captured_columns, *reader.catalog.list_column_names()])),
         "windows": manifest.window_count,
         "directions": reader.catalog.list_direction_names(),
         "codes": [{**codes.describe(), "current": are_codes_current(reader, codes)} for codes in manifest.codes],
     }
     details = {**manifest.provenance, "options": manifest.options, **examples}
+    if manifest.target_column:
+        details["target_column"] = manifest.target_column
     if manifest.chat_time:
         details["chat_time"] = manifest.chat_time
     summary |= {name: value for name, value in details.items() if name not in summary}

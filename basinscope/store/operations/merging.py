@@ -24,6 +24,7 @@ from basinscope.store.reader import StoreReader
 from basinscope.store.schema.checksums import compute_checksum
 from basinscope.store.schema.layout import StoreLayout
 from basinscope.store.schema.manifest import ActivationKey, ArrayKey, GenerationSpec
+from basinscope.store.schema.measures import TARGET_COLUMNS, MeasureColumn
 from basinscope.store.schema.tokens import TokenTable, compute_offsets
 from basinscope.store.writing.output_store import lock_output_directory
 from basinscope.store.writing.writer import WindowArrays
@@ -43,7 +44,8 @@ def merge(
     ----------
     stores
         Two or more finished stores, or their paths or URLs. They are not modified. The new store has the layers,
-        sites and token choices that they share, their columns, and a column `store` that names each prompt's source.
+        sites, token choices and measures that they share, their columns, and a column `store` that names each
+        prompt's source.
     out
         The directory to write.
     overwrite
@@ -132,8 +134,10 @@ def _plan_layout(sources: Sequence[StoreReader], names: Sequence[str], notes: li
     keys = [key for key in keys if generated or key.tokens != "generated"]
     if not keys:
         raise InputError("The stores share no layer and token choice at any site. Add them with capture --append.")
+    measures = _find_shared_measures(sources)
     for source in sources:
-        notes += _describe_omissions(source, keys, generated)
+        lost_measures = [column for column in _list_unedited_measures(source, sources) if column not in measures]
+        notes += _describe_omissions(source, keys, generated, lost_measures)
 
     provenance = {
         **first.provenance,
@@ -159,6 +163,8 @@ def _plan_layout(sources: Sequence[StoreReader], names: Sequence[str], notes: li
         provenance=provenance,
         options=options,
         generated=generated,
+        measures=measures,
+        target_column=first.target_column if set(measures) & set(TARGET_COLUMNS) else None,
         mean_excludes=first.mean_excludes,
         chat_time=next(filter(None, (other.chat_time for other in manifests)), None),
     )
@@ -202,14 +208,36 @@ def _find_shared_generation(sources: Sequence[StoreReader]) -> GenerationSpec | 
     return specs[0].model_copy(update={"layers": layers})
 
 
+def _find_shared_measures(sources: Sequence[StoreReader]) -> list[MeasureColumn]:
+    """The target's columns are shared only if they describe the same `target_column`."""
+    has_one_target = len({source.manifest.target_column for source in sources}) == 1
+    return [
+        column
+        for column in sources[0].manifest.measures
+        if all(column in _list_unedited_measures(source, sources) for source in sources)
+        and (has_one_target or column not in TARGET_COLUMNS)
+    ]
+
+
+def _list_unedited_measures(source: StoreReader, sources: Sequence[StoreReader]) -> list[MeasureColumn]:
+    """A measure that the user changed in any store is merged as a column of text, which keeps those changes."""
+    return [
+        column
+        for column in source.manifest.measures
+        if not any(column in other.manifest.measures and other.catalog.find_item("column", column) for other in sources)
+    ]
+
+
 def _describe_omissions(
-    source: StoreReader, keys: Sequence[ActivationKey], generated: GenerationSpec | None
+    source: StoreReader, keys: Sequence[ActivationKey], generated: GenerationSpec | None, lost_measures: Sequence[str]
 ) -> list[str]:
     manifest, omissions = source.manifest, []
     if count := len(manifest.activation_keys) - len(keys):
         omissions.append(f"{count} array(s) of layers, sites or token choices that another store lacks")
     if manifest.generated != generated:
         omissions.append("decoding that another store lacks")
+    if lost_measures:
+        omissions.append(f"measures {format_choices(lost_measures)}, which another store lacks")
     if manifest.codes:
         omissions.append("SAE codes (run sae encode again)")
     if names := source.catalog.list_direction_names():
@@ -244,7 +272,12 @@ def _unify_column_names(tables: Sequence[pd.DataFrame]) -> list[pd.DataFrame]:
 
 
 def _concatenate_prompts(sources: Sequence[StoreReader], names: Sequence[str], notes: list[str]) -> pd.DataFrame:
-    tables = _unify_column_names([source.prompts.drop(columns=_list_analysis_columns(source)) for source in sources])
+    tables = _unify_column_names(
+        [
+            source.prompts.drop(columns=[*_list_analysis_columns(source), *_list_unedited_measures(source, sources)])
+            for source in sources
+        ]
+    )
     if pd.concat([table["id"] for table in tables]).duplicated().any():
         tables = [table.assign(id=f"{name}/" + table["id"]) for table, name in zip(tables, names, strict=True)]
         notes.append(f"The stores share ids, so each id starts with its store's name, as in {tables[0]['id'][0]!r}.")

@@ -93,6 +93,7 @@ def pack(
     readable_count = min(
         *map(reader.get_readable_prompts, keys),
         *map(reader.get_readable_prompts, reader.manifest.generation_keys),
+        *map(reader.get_readable_prompts, reader.manifest.measure_keys),
         len(reader),
     )
     rows = select_rows(reader.prompts.iloc[:readable_count], where)

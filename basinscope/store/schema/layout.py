@@ -17,7 +17,6 @@ from basinscope.store.schema.manifest import (
     TOKEN_OFFSETS,
     ActivationKey,
     ArrayKey,
-    GenerationKey,
     Manifest,
 )
 from basinscope.store.schema.tokens import TokenTable
@@ -86,7 +85,7 @@ class StoreLayout:
 
     def get_row_span(self, key: ArrayKey, rows: range) -> range:
         """The rows of array `key` that hold the prompts at `rows`, which must be in one window."""
-        if isinstance(key, GenerationKey) or key.tokens != "all" or not rows:
+        if not isinstance(key, ActivationKey) or key.tokens != "all" or not rows:
             return rows
         return range(self.table[TOKEN_OFFSETS][rows[0], 0], self.table[TOKEN_OFFSETS][rows[-1], 1])
 
@@ -110,6 +109,13 @@ class StoreLayout:
                 differences.append(f"--{option} ({old!r:.60}, not {new!r:.60})")
         if stored.generated != planned.generated and (stored.generated or not is_append):
             differences.append(f"--generate ({stored.generated or 'none'}, not {planned.generated or 'none'})")
+        if stored.target_column != planned.target_column and (stored.target_column or not is_append):
+            differences.append(
+                f"--target-column ({stored.target_column or 'none'}, not {planned.target_column or 'none'})"
+            )
+        elif stored.measures != planned.measures and not is_append:
+            old, new = (", ".join(manifest.measures) or "none" for manifest in (stored, planned))
+            differences.append(f"--measure columns ({old}, not {new})")
         if is_append:
             return differences or self.conflicts
         differences += dict.fromkeys(_find_array_differences(stored, planned))

@@ -14,6 +14,7 @@ from basinscope.core.errors import DamagedStoreError, InputError
 from basinscope.core.hook_point import SITE_COMPONENTS
 from basinscope.core.layers import Layer, Site, format_layers, get_hook_name, get_layer_depth
 from basinscope.store.schema.checksums import HashAlgorithm, add_checksum, verify_checksum
+from basinscope.store.schema.measures import MeasureColumn, MeasureKey
 from basinscope.store.schema.nodes import ArraySpec, Compressor, GroupSpec, NodeSpec
 from basinscope.store.schema.token_choices import TOKEN_CHOICE, get_choice_group_name, has_stored_positions
 
@@ -61,7 +62,7 @@ class GenerationKey:
         return f"generated/{content if content == 'ids' or content == 'text' else get_hook_name(content)}"
 
 
-ArrayKey = ActivationKey | GenerationKey
+ArrayKey = ActivationKey | GenerationKey | MeasureKey
 """An array that the model fills, one window at a time."""
 
 CommitRecord = dict[str, tuple[int, str]]
@@ -210,6 +211,10 @@ class Manifest(BaseModel):
     """Set once every window is committed."""
     codes: list[CodeSet] = []
     generated: GenerationSpec | None = Field(default=None, exclude_if=lambda generated: generated is None)
+    measures: list[MeasureColumn] = Field(default=[], max_length=5, exclude_if=lambda measures: not measures)
+    """The columns that the model fills."""
+    target_column: str | None = Field(default=None, exclude_if=lambda column: column is None)
+    """The column, or the field in one, whose answers `target_logprob` and `target_correct` describe."""
     compressor: Compressor = Field(default="zstd", exclude_if=lambda compressor: compressor == "zstd")
     """The Blosc compressor of the arrays in `array_keys`."""
     window_hash: HashAlgorithm = Field(default="sha256", exclude_if=lambda algorithm: algorithm == "sha256")
@@ -306,8 +311,16 @@ class Manifest(BaseModel):
         return [GenerationKey("ids"), GenerationKey("text"), *map(GenerationKey, self.generated.layers)]
 
     @property
+    def measure_keys(self) -> list[MeasureKey]:
+        return list(map(MeasureKey, self.measures))
+
+    @property
+    def captured_columns(self) -> list[str]:
+        return [*self.columns, *self.measures]
+
+    @property
     def array_keys(self) -> list[ArrayKey]:
-        return [*self.activation_keys, *self.generation_keys]
+        return [*self.activation_keys, *self.generation_keys, *self.measure_keys]
 
     @property
     def token_choices(self) -> list[str]:
@@ -325,9 +338,14 @@ class Manifest(BaseModel):
         return f"prompts/{name}" if is_safe else f"prompts/column-{index}"
 
     def get_array_spec(self, key: ArrayKey) -> ArraySpec:
-        spec = (
-            self._create_generation_spec(key) if isinstance(key, GenerationKey) else self._create_activation_spec(key)
-        )
+        match key:
+            case MeasureKey(column):
+                dtype: Literal["string", "float32"] = "string" if column == "top_token" else "float32"
+                spec = ArraySpec(key.path, (self.prompts,), self.window_rows, dtype, ("prompt",))
+            case GenerationKey():
+                spec = self._create_generation_spec(key)
+            case ActivationKey():
+                spec = self._create_activation_spec(key)
         return replace(spec, compressor=self.compressor)
 
     def _create_activation_spec(self, key: ActivationKey) -> ArraySpec:
@@ -378,6 +396,8 @@ class Manifest(BaseModel):
             groups.append("tokens")
         if self.generated:
             groups.append("generated")
+        if self.measures:
+            groups.append("measures")
         # `results` holds plain files. As an empty array, it keeps Zarr readers from looking for nodes among them.
         results = ArraySpec("results", (0,), 1, "int32", ("result",))
         arrays = [

@@ -54,6 +54,8 @@ def copy_store(
         store.tokens.select_rows(rows) if source.token_count else None,
         keys,
         generated=generated,
+        measures=source.measures,
+        target_column=source.target_column,
         width=source.width,
         heads=source.heads,
         window_rows=source.window_rows,
@@ -87,7 +89,7 @@ def copy_store(
         _copy_saved_files(store.container.files, target.files)
     else:
         # An archive cannot be read while it is written.
-        copy.captured_prompts = prompts.iloc[rows].reset_index(drop=True)
+        copy.captured_prompts = store.captured_prompts.iloc[rows].reset_index(drop=True)
         catalog = copy_items(store.catalog, copy, has_all_prompts=len(rows) == source.prompts)
         result_keys = store.results.copy_results(target.files, catalog)
     target.write_manifest(manifest.to_document())

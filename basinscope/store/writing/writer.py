@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -31,6 +31,8 @@ class WindowRequest(NamedTuple):
     array_keys: list[ArrayKey]
     generated_ids: np.ndarray | None = None
     """The stored decoding of the leading `rows`, if `array_keys` has `generated` vectors, which must describe it."""
+    answer_ids: Sequence[Sequence[list[int]]] = ()
+    """For each row, the token ids of each spelling of its answer, if `array_keys` has the target's columns."""
 
 
 def create_writer_pool() -> ThreadPoolExecutor:
