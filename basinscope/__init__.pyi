@@ -14,6 +14,7 @@ from .analysis.local import analyze_local as analyze_local
 from .analysis.nearest import analyze_nearest as analyze_nearest
 from .analysis.probes.probe import analyze_probe as analyze_probe
 from .analysis.project import analyze_project as analyze_project
+from .analysis.scoring.score import analyze_score as analyze_score
 from .analysis.trajectories import analyze_trajectories as analyze_trajectories
 from .analysis.voids import analyze_voids as analyze_voids
 from .capture.residuals import capture_prompts as capture_prompts

@@ -75,6 +75,7 @@ def analyze_clusters(
     draws: int = 10,
     seed: int = 0,
     max_points: int = MAX_POINTS,
+    remove: str | None = None,
     keep_outliers: bool = False,
     overwrite: bool = False,
 ) -> Result:
@@ -117,10 +118,11 @@ def analyze_clusters(
     resolution = None if resolution is None else float(resolution)  # 5 and 5.0 get one cache key
     source, notes = open_source(store), list[str]()
     if not isinstance(source, np.ndarray):
-        source.catalog.check_column_name(name, {"where": parse_conditions(where), "by": by}, overwrite=overwrite)
+        inputs = {"where": parse_conditions(where), "by": by, "remove": remove}
+        source.catalog.check_column_name(name, inputs, overwrite=overwrite)
     if space != "codes" and sae is None:
         layer, tokens, notes = _resolve_default_vectors(source, layer, tokens, site)
-    selection = Selection(layer, tokens, where, space, sae, seed, max_points, keep_outliers, site=site)
+    selection = Selection(layer, tokens, where, space, sae, seed, max_points, keep_outliers, site=site, remove=remove)
     selection.require_unprojected("Finding clusters")
 
     def analyze_layer(dataset: Dataset) -> Result:
@@ -146,6 +148,8 @@ def analyze_clusters(
 def _save_clusters(store: StoreReader, name: str, result: Result, selection: Selection, overwrite: bool) -> None:
     ((key, codes),) = selection.resolve_activation_keys(store)
     fit = FitSettings.create(store, key, kind="clusters", sae=codes and codes.fingerprint)
+    fit.remove = result.parameters.get("remove")
+    fit.categories = result.arrays["categories"].tolist() if "categories" in result.arrays else None
     model_keys = [array_name for array_name in result.arrays if array_name.startswith(_MODEL_PREFIX)]
     arrays = {array_name.removeprefix(_MODEL_PREFIX): result.arrays[array_name] for array_name in model_keys}
     settings, estimator = {"space": result.summary["space"], "fit": fit.to_dict()}, add_layer(arrays, key.layer)
@@ -241,6 +245,10 @@ def _compute_clusters(
             dataset.vectors, fitted_labels, fit.distinct_rows, fit.space, create_rng(seed)
         )
         model_arrays = {**model.to_arrays(), "distances": held_out, **dataset.feature_columns}
+        if dataset.removal and dataset.removed_effects is not None:
+            model_arrays["removal"] = dataset.removed_effects
+            if (categories := dataset.removal.coding.categories) is not None:
+                arrays["categories"] = np.array(categories, object)
         arrays |= {_MODEL_PREFIX + name: array for name, array in model_arrays.items()}
     return Result(CLUSTERS.name, rows, summary, arrays=arrays)
 

@@ -30,8 +30,9 @@ from basinscope.core.result import Result
 from basinscope.core.types import FullSpace
 from basinscope.prompts.selection import RowCondition, find_column, parse_conditions, select_rows
 from basinscope.store.catalog.items import check_direction_name
+from basinscope.store.catalog.options import list_read_columns
 from basinscope.store.codes import SaeChoice
-from basinscope.store.fits import FitSettings
+from basinscope.store.fits import FitSettings, add_layer
 from basinscope.store.reader import StoreReader
 from basinscope.store.result_cache import get_or_compute_result
 from basinscope.store.schema.checksums import compute_checksum
@@ -66,6 +67,7 @@ def analyze_direction(
     tokens: str | None = None,
     site: Site | None = None,
     where: RowCondition | None = None,
+    remove: str | None = None,
     keep_outliers: bool = False,
 ) -> Result:
     """Score each prompt along the direction from one group's mean to another's.
@@ -99,9 +101,9 @@ def analyze_direction(
     >>> basinscope.analyze_direction("run.zarr", "group=fact", "group=story", name="fact").summary["gap"]
     """
     source, conditions = open_source(store), {"toward": parse_conditions(toward), "away": parse_conditions(away)}
-    selection = Selection(layer, tokens, where, space, sae, keep_outliers=keep_outliers, site=site).require_unprojected(
-        "A direction"
-    )
+    selection = Selection(
+        layer, tokens, where, space, sae, keep_outliers=keep_outliers, site=site, remove=remove
+    ).require_unprojected("A direction")
     if name is not None:
         check_direction_name(name)
         if not isinstance(source, StoreReader) or selection.uses_codes:
@@ -112,12 +114,16 @@ def analyze_direction(
     def analyze_layer(dataset: Dataset) -> Result:
         context = dataset.create_context(exact=not dataset.transform)
         column = group_by and find_column(dataset.full_dataset.prompts.columns, group_by)
+        if dataset.removal and (removed := dataset.removal.coding.column) in list_read_columns(
+            conditions, dataset.prompts.columns
+        ):
+            raise InputError(f"--remove {removed} would remove what --toward and --away select. Choose another column.")
         compute = partial(_compute_scores, dataset, conditions, column, fold_cache)
         return get_or_compute_result(SCORES, context, conditions | ({"group_by": column} if column else {}), compute)
 
     result = analyze_each_layer(analyze_layer, source, selection)
     if name is not None and isinstance(source, StoreReader):
-        vectors, sides = {}, np.empty(0)
+        vectors, estimator, sides, coding = {}, dict[str, np.ndarray](), np.empty(0), None
         default_key = source.resolve_activation_key(None, tokens, site)
         parameters: dict[str, object] = {**conditions, "where": parse_conditions(where), **default_key.site_parameters}
         for dataset in iterate_datasets(
@@ -131,15 +137,20 @@ def analyze_direction(
                 difference = _subtract_means(dataset.full_dataset.compute_means(inlier_sides, 2))
                 if difference is not None:
                     vectors[dataset.activation_key] = difference
+                    if dataset.removal and dataset.removed_effects is not None:
+                        estimator |= add_layer({"removal": dataset.removed_effects}, dataset.layer)
+                        coding = dataset.removal.coding
             parameters |= dataset.outlier_parameters
         by_layer = {key.layer: vector for key, vector in vectors.items()}
-        parameters["tokens"] = default_key.tokens
+        parameters |= {"tokens": default_key.tokens} | ({"remove": coding.column} if coding else {})
         origin = source.catalog.create_origin(SCORES.name, parameters, list(vectors), result=result.cache_key)
         scored_keys = [key for key, _ in selection.resolve_activation_keys(source)]
         fit = FitSettings.create(source, default_key if default_key in scored_keys else scored_keys[-1])
+        if coding:
+            fit.remove, fit.categories = coding.column, coding.categories
         settings = {"groups": parameters, "fit": fit.to_dict()}
         result.summary["notes"] += source.catalog.save_direction(
-            name, by_layer, origin, site=default_key.site, settings=settings, overwrite=overwrite
+            name, by_layer, origin, site=default_key.site, settings=settings, estimator=estimator, overwrite=overwrite
         )
         result.summary = {"name": name, "saved_layers": len(vectors), **result.summary}
     return result
@@ -192,7 +203,7 @@ def _compute_scores(
         "toward_score": toward.mean(),
         "away_score": away.mean(),
         "gap": toward.mean() - away.mean(),
-        "held_out_accuracy": _compute_held_out_accuracy(dataset.full_dataset, sides, folds),
+        "held_out_accuracy": _compute_held_out_accuracy(dataset, sides, folds),
     }
     if dataset.transform:
         direction = _fit_direction(dataset.untransformed, sides)
@@ -219,20 +230,31 @@ def _plan_folds(
     return cache[key]
 
 
-def _compute_held_out_accuracy(points: FullDataset, sides: np.ndarray, folds: np.ndarray) -> float:
+def _compute_held_out_accuracy(dataset: Dataset, sides: np.ndarray, folds: np.ndarray) -> float:
     """The balanced accuracy of the nearer mean, fitted without the point's fold. NaN if one fold holds a whole side.
 
     In high dimensions, any two groups are separated along a direction that was fitted to them.
     """
+    rows, is_toward = np.flatnonzero(sides >= 0), np.empty(len(folds), dtype=bool)
+    if any(len(np.unique(folds[sides[rows] == side])) < 2 for side in (_TOWARD, _AWAY)):
+        return np.nan
+    if dataset.removal is None:
+        is_toward = _predict_held_out(dataset.full_dataset, sides, folds)
+    else:
+        for fold in np.unique(folds):
+            points = dataset.refit_removal(~np.isin(np.arange(len(sides)), rows[folds == fold]))
+            is_toward[folds == fold] = _predict_held_out(points, sides, folds)[folds == fold]
+    return compute_balanced_accuracy(sides[rows], np.where(is_toward, _TOWARD, _AWAY))
+
+
+def _predict_held_out(points: FullDataset, sides: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    """For each point of either side, whether it is nearer to the other folds' mean of `_TOWARD`."""
     rows, cell_count = np.flatnonzero(sides >= 0), 2 * (folds.max() + 1)
     cells = np.full(len(sides), -1)
     cells[rows] = 2 * folds + sides[rows]
     sizes = np.bincount(cells[rows], minlength=cell_count).reshape(-1, 2, 1)
-    if not (training_sizes := sizes.sum(axis=0) - sizes).all():
-        return np.nan
     sums = points.compute_means(cells, cell_count).reshape(len(sizes), 2, -1) * sizes
-    means = (sums.sum(axis=0) - sums) / training_sizes
+    means = (sums.sum(axis=0) - sums) / (sizes.sum(axis=0) - sizes)
     directions = means[:, _TOWARD] - means[:, _AWAY]
     thresholds = np.einsum("fd,fd->f", directions, means.mean(axis=1))
-    is_toward = points.map_points(partial(_project, directions))[rows, folds] > thresholds[folds]
-    return compute_balanced_accuracy(sides[rows], np.where(is_toward, _TOWARD, _AWAY))
+    return points.map_points(partial(_project, directions))[rows, folds] > thresholds[folds]

@@ -40,6 +40,7 @@ def analyze_nearest(
     space: FullSpace | None = None,
     sae: SaeChoice = None,
     max_points: int = MAX_POINTS,
+    remove: str | None = None,
     keep_outliers: bool = False,
     seed: int = 0,
 ) -> Result:
@@ -82,7 +83,7 @@ def analyze_nearest(
         result.parameters["where"] = parse_conditions(where)
         return result
 
-    selection = Selection(layer, tokens, None, space, sae, seed, max_points, keep_outliers, site=site)
+    selection = Selection(layer, tokens, None, space, sae, seed, max_points, keep_outliers, site=site, remove=remove)
     return analyze_each_layer(analyze_layer, store, selection.require_unprojected("A neighbor search"))
 
 

@@ -52,6 +52,7 @@ def analyze_project(
     site: Site | None = None,
     where: RowCondition | None = None,
     max_points: int = MAX_POINTS,
+    remove: str | None = None,
     keep_outliers: bool = False,
 ) -> Result:
     """Project the prompts, or with `sae` their codes, to two dimensions.
@@ -86,7 +87,7 @@ def analyze_project(
         compute = partial(_compute_projection, dataset, groups)
         return get_or_compute_result(PROJECTION, context, parameters, compute, depends_on=[groups])
 
-    selection = Selection(layer, tokens, where, space, sae, seed, max_points, keep_outliers, site=site)
+    selection = Selection(layer, tokens, where, space, sae, seed, max_points, keep_outliers, site=site, remove=remove)
     source = open_source(store)
     return analyze_each_layer(analyze_layer, source, inherit_from_column(source, selection, by))
 

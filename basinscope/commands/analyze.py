@@ -87,6 +87,7 @@ class _ClusterDatasetOptions(DatasetOptions, total=False):
     tokens: Annotated[str | None, Option(help="The stored token choice to use.", show_default="mean")]
 
 
+_RemovedColumn = Annotated[str | None, Option(metavar="COLUMN", help="Regress this column out of the vectors.")]
 _FoldColumn = Annotated[
     str | None,
     Option(metavar="COLUMN", help="Keep prompts with the same value in one fold. Default: pairs of similar texts."),
@@ -110,6 +111,7 @@ def clusters(
     sae: StoredSae = None,
     draws: Annotated[int, Option(help="Null samples for p_null, and subsamples for stability. 0 disables both.")] = 10,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a captured or annotated column --name.")] = False,
+    remove: _RemovedColumn = None,
     **options: Unpack[_ClusterDatasetOptions],
 ) -> Result:
     """Group the prompts by what they are about, and save the labels as a column."""
@@ -122,6 +124,7 @@ def clusters(
         space=space,
         sae=sae,
         draws=draws,
+        remove=remove,
         overwrite=overwrite,
         **options,
     )
@@ -150,10 +153,11 @@ def project(
     sae: Annotated[str | None, Option(help="Project this SAE's stored codes, not the residuals.")] = None,
     by: ByColumn = None,
     layer: OneLayer = None,
+    remove: _RemovedColumn = None,
     **options: Unpack[GroupedDatasetOptions],
 ) -> Result:
     """Project the prompts to two dimensions."""
-    return basinscope.analyze_project(store, space=space, sae=sae, by=by, layer=layer, **options)
+    return basinscope.analyze_project(store, space=space, sae=sae, by=by, layer=layer, remove=remove, **options)
 
 
 @register_command(
@@ -238,6 +242,7 @@ def direction(
     space: FullSpaceOption = None,
     sae: StoredSae = None,
     layer: OneLayer = None,
+    remove: _RemovedColumn = None,
     **options: Unpack[RowOptions],
 ) -> Result:
     """Save the direction between two groups, and score each prompt along it."""
@@ -251,6 +256,7 @@ def direction(
         space=space,
         sae=sae,
         layer=layer,
+        remove=remove,
         **options,
     )
 
@@ -287,12 +293,15 @@ def compare(
 @register_command(
     analyze_group,
     example="analyze probe run.zarr --by truth --train dataset=cities --test-by dataset --plot probe.png",
-    hidden=["accuracy_se", "text_margin_se"],
+    hidden=["accuracy_se", "r2_se", "text_margin_se"],
 )
 def probe(
     store: Store,
     by: Annotated[str, Option(metavar="COLUMN", help="The column to predict.")],
     progress: bool,
+    task: Annotated[
+        Literal["classification", "regression"], Option(help="regression predicts the column's numbers.")
+    ] = "classification",
     train: Annotated[
         list[str] | None, Option(metavar="COLUMN=VALUE", help="Fit only on these prompts. Repeatable.")
     ] = None,
@@ -306,7 +315,18 @@ def probe(
     toward: Annotated[
         str | None, Option(metavar="CLASS", help="The class that it points to.", show_default="the later when sorted")
     ] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a different direction of this name.")] = False,
+    calibrate: Annotated[
+        list[str] | None,
+        Option(
+            metavar="COLUMN=VALUE", help="Hold these prompts out, and set the saved threshold from their negatives."
+        ),
+    ] = None,
+    fpr: Annotated[float | None, Option(help="The threshold's false-positive rate.", show_default="0.01")] = None,
+    predictions: Annotated[
+        str | None, Option(metavar="COLUMN", help="Save the held-out predictions, and list the likely wrong labels.")
+    ] = None,
+    remove: _RemovedColumn = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a different probe, or your own column.")] = False,
     layer: AllLayers = "all",
     space: Annotated[
         Literal["raw", "codes"] | None, Option(help="Residuals, or SAE codes.", show_default="raw")
@@ -314,10 +334,11 @@ def probe(
     sae: StoredSae = None,
     **options: Unpack[DatasetOptions],
 ) -> Result:
-    """Predict a column from each layer with a cross-validated linear classifier."""
+    """Predict a column from each layer with a cross-validated linear model."""
     return basinscope.analyze_probe(
         store,
         by,
+        task=task,
         train=train,
         train_by=train_by,
         test_by=test_by,
@@ -325,12 +346,54 @@ def probe(
         per_head=per_head,
         name=name,
         toward=toward,
+        calibrate=calibrate,
+        fpr=fpr,
+        predictions=predictions,
+        remove=remove,
         overwrite=overwrite,
         layer=layer,
         space=space,
         sae=sae,
         progress=progress,
         **options,
+    )
+
+
+@register_command(analyze_group, example="analyze score new.zarr --using monitor --from run.zarr --plot scores.png")
+def score(
+    store: Store,
+    using: Annotated[
+        str, Option(metavar="NAME|FILE", help="A probe, a direction, a column of clusters, or an exported file.")
+    ],
+    from_store: Annotated[
+        str | None, Option("--from", metavar="STORE", help="The store in which it is saved.", show_default="STORE")
+    ] = None,
+    name: Annotated[str | None, Option(metavar="COLUMN", help="Save the scores as this column.")] = None,
+    pool: Annotated[Literal["max"] | None, Option(help="Give each prompt its highest token's score.")] = None,
+    by: Annotated[
+        str | None, Option(metavar="COLUMN", help="The true labels.", show_default="the probe's column")
+    ] = None,
+    layer: Annotated[str | None, Option(help="3, 3,5,8, 0-11 or all.", show_default="the fit's")] = None,
+    tokens: Annotated[
+        str | None, Option(help="The stored token choice. all scores each.", show_default="the fit's")
+    ] = None,
+    site: Annotated[Site | None, Option(help="The stored site to use.", show_default="the fit's")] = None,
+    where: Where = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a captured or annotated column --name.")] = False,
+) -> Result:
+    """Apply a saved probe, direction or clustering to a store's prompts or tokens."""
+    return basinscope.analyze_score(
+        store,
+        using,
+        from_store=from_store,
+        name=name,
+        pool=pool,
+        by=by,
+        layer=layer,
+        tokens=tokens,
+        site=site,
+        where=where,
+        overwrite=overwrite,
     )
 
 
@@ -345,7 +408,10 @@ def nearest(
     layer: OneLayer = None,
     space: Annotated[FullSpace | None, Option(help="The space of the distances.", show_default="raw")] = None,
     sae: StoredSae = None,
+    remove: _RemovedColumn = None,
     **options: Unpack[DatasetOptions],
 ) -> Result:
     """List a prompt's nearest neighbors. --where restricts the neighbors, not the query."""
-    return basinscope.analyze_nearest(store, id, k=k, by=by, layer=layer, space=space, sae=sae, **options)
+    return basinscope.analyze_nearest(
+        store, id, k=k, by=by, layer=layer, space=space, sae=sae, remove=remove, **options
+    )

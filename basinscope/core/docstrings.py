@@ -25,6 +25,8 @@ sae
     The name of the SAE whose stored codes are used. It is required only if the store has several.
 max_points
     Above this number of points, the fit uses a seeded sample of half as many.
+remove
+    Regress this column out of the vectors first: its value if it is numeric, and otherwise its one-hot code.
 keep_outliers
     Also fit on rows whose norm exceeds 10 times the median.
 seed

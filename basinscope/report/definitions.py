@@ -81,12 +81,13 @@ class Definitions:
             return Definition(title, note="It is corrupt.")
         if origin.release is None and origin.method != SCORES.name:
             return Definition(title, note="An earlier release saved it, and did not record its command.")
-        options = {
-            "name": item.name,
-            **({"toward": origin.parameters.get("toward")} if origin.method == PROBE.name else {}),
-        }
+        options = {"name": origin.parameters.get("name", item.name)}
+        if origin.method == PROBE.name and item.kind == "column":
+            options = {"predictions": item.name}
+        elif origin.method == PROBE.name:
+            options |= {name: origin.parameters.get(name) for name in ("toward", "fpr")}
         if origin.result:
-            self._options.setdefault(origin.result, options)
+            self._options[origin.result] = options | self._options.get(origin.result, {})
         result = Result(origin.method, pd.DataFrame(), {}, origin.parameters, source=self._store)
         note = "It was then corrected with basinscope annotate." if item.is_edited else ""
         return Definition(title, _format_command(result, options), note)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +16,7 @@ from basinscope.store.catalog.items import SavedItem
 from basinscope.store.direction_files import read_direction_file
 from basinscope.store.operations.tensor_files import TENSOR_SUFFIXES
 from basinscope.store.reader import StoreReader
+from basinscope.store.schema.checksums import compute_checksum
 from basinscope.store.schema.manifest import ActivationKey
 
 FIT_METADATA_KEY = "basinscope_fit"
@@ -59,12 +60,18 @@ class Fit:
     """Arrays whose keys are `NAME/LAYER`."""
     model: dict[str, Any] = field(default_factory=dict)
     """As in `Origin.model`."""
+    is_computed: bool = False
+    """Whether it was fitted on the store that it was read from."""
 
     @property
     def layers(self) -> list[Layer]:
         suffixes = (name.rpartition("/")[2] for name in self.estimator)
         layers: list[Any] = [int(suffix) if suffix.isdecimal() else suffix for suffix in suffixes]
         return list(dict.fromkeys([*self.vectors, *layers]))
+
+    def compute_checksum(self) -> str:
+        arrays = sorted((str(name), compute_checksum(array)) for name, array in (self.vectors | self.estimator).items())
+        return compute_checksum([self.settings.to_dict(), arrays])
 
     def get_arrays(self, layer: Layer) -> dict[str, np.ndarray]:
         suffix = f"/{layer}"
@@ -79,7 +86,7 @@ class Fit:
         estimator = {
             name: array for layer in layers for name, array in add_layer(self.get_arrays(layer), layer).items()
         }
-        return Fit(self.name, settings, vectors, estimator, self.model)
+        return replace(self, settings=settings, vectors=vectors, estimator=estimator)
 
 
 def add_layer(arrays: dict[str, np.ndarray], layer: Layer) -> dict[str, np.ndarray]:
@@ -92,7 +99,12 @@ def read_fit(store: StoreReader, item: SavedItem) -> Fit:
     # Before format 4, a direction recorded its tokens only among its groups.
     fields = item.settings.get("fit") or {"tokens": item.settings.get("groups", {}).get("tokens"), "site": site}
     return Fit(
-        item.name, _parse_settings(fields, item.name), vectors, store.catalog.read_estimator(item), item.origin.model
+        item.name,
+        _parse_settings(fields, item.name),
+        vectors,
+        store.catalog.read_estimator(item),
+        item.origin.model,
+        bool(item.origin.vectors),
     )
 
 
@@ -115,7 +127,7 @@ def load_fit_file(
     store_fingerprint, file_fingerprint = store.provenance.get("fingerprint"), metadata.get("model_fingerprint")
     if store_fingerprint and file_fingerprint and store_fingerprint != file_fingerprint and not allow_other_model:
         raise InputError(
-            f"{path.name} is a direction of another model ({metadata.get('model', 'unnamed')[:100]}). If the store's "
+            f"{path.name} was fitted on another model ({metadata.get('model', 'unnamed')[:100]}). If the store's "
             "model is a fine-tune of it, use direction import --allow-other-model."
         )
     default_settings, model = (

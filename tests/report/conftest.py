@@ -52,6 +52,7 @@ def full_report(tmp_path_factory, llama):
     basinscope.analyze_basins(store, name="basin")
     basinscope.analyze_project(store)
     basinscope.analyze_probe(store, "group", where=["group=y", "group=z"], name="probed", toward="y")
+    basinscope.analyze_score(store, "probed")
     basinscope.analyze_compare(store, store, draws=3)
     basinscope.analyze_detours(store, [("<i>0", 15)], k=12)
     basinscope.inject_interpolate(store, [("<i>0", 15)], max_new_tokens=5, **model_option)

@@ -113,7 +113,7 @@ class StoreMachine(RuleBasedStateMachine):
         return results[len(earlier_lines) - 1]
 
     def check_listing(self, result, model):
-        rows = result.rows[result.rows["kind"].isin(["column", "direction"])]
+        rows = result.rows[result.rows["kind"].isin(["column", "direction", "probe"])]
         expected = {key: "current" if model.is_current(*key) else "outdated" for key in model.items}
         assert {(row.kind, row.name): row.status for row in rows.itertuples()} == expected
 
@@ -271,13 +271,44 @@ class StoreMachine(RuleBasedStateMachine):
             return
         name, layers = self.choose(["first", "second"]), self.choose([LAYERS, LAYERS[1:]])
         existing, definition, vectors = model.items.get(("direction", name)), ("probe", column, *counts.index), {}
+        calibration = {}
+        if counts.iloc[0] > 3 and self.rng.integers(2):  # one negative is enough for this rate
+            calibration = {"calibrate": f"id=={model.captured['id'][labels == counts.index[0]].iloc[0]}", "fpr": 0.5}
+        definition += tuple(calibration.values())
         is_kept = existing is None or (existing.definition == definition and set(existing.value) <= set(layers))
         is_refused = not is_kept and not overwrite
         if not is_refused:
             model.user_items["direction", name] = Item(vectors, definition, column, model.snapshot_inputs(column))
         options = {"by": column, "layer": ",".join(map(str, layers)), "name": name, "overwrite": overwrite}
-        if result := self.run_command("analyze probe", path, **options, is_refused=is_refused):
+        if result := self.run_command("analyze probe", path, **options, **calibration, is_refused=is_refused):
             vectors.update({layer: normalize(result.arrays[f"direction/{layer}"]) for layer in layers})
+
+    @rule()
+    def save_regression_and_predictions(self):
+        """The ids are numbers until a prompt is appended."""
+        path, model, _ = self.choose_store()
+        is_refused = not model.captured["id"].str.isdecimal().all() or model.captured["text"].nunique() < 6
+        if not is_refused:
+            model.user_items["probe", "third"] = Item({}, ("regression",), None, model.snapshot_inputs(None))
+            model.user_items["column", "predicted"] = Item(cells := {}, ("probe",), None, model.snapshot_inputs(None))
+        options = {"by": "id", "task": "regression", "name": "third", "predictions": "predicted"}
+        if result := self.run_command("analyze probe", path, **options, is_refused=is_refused):
+            cells |= model.create_cells("predicted", dict(enumerate(map(str, result.arrays["predicted"].tolist()))))
+
+    @rule()
+    def save_scores(self):
+        """An outdated direction still applies, unless the store now holds another model."""
+        path, model, _ = self.choose_store()
+        name = self.choose([name for kind, name in model.items if kind == "direction"] or ["absent"])
+        item = model.items.get(("direction", name))
+        if not (is_refused := item is None or len(item.value[1]) != model.vectors.shape[2]):
+            fit = name, model.snapshot_fit(name)
+            model.user_items["column", "score"] = Item(
+                cells := {}, ("score",), None, model.snapshot_inputs(None), fit=fit
+            )
+        if result := self.run_command("analyze score", path, using=name, layer=1, name="score", is_refused=is_refused):
+            cells |= model.create_cells("score", dict(enumerate(map(str, result.rows["score"]))))
+            assert np.corrcoef(result.rows["score"], model.vectors[:, 1] @ item.value[1])[0, 1] > 0.999
 
     @rule()
     def delete(self):

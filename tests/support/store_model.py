@@ -8,7 +8,7 @@ import pandas as pd
 
 @dataclass(frozen=True)
 class Item:
-    """A saved column or direction."""
+    """A saved column, direction or probe."""
 
     value: dict
     """A column's `(value, replaced captured value)` by `(id, text)`, or a direction's unit vector by layer."""
@@ -18,6 +18,8 @@ class Item:
     inputs: tuple | None = None
     """`StoreModel.snapshot_inputs(read_column)` at the time that it was computed."""
     is_edited: bool = False
+    fit: tuple | None = None
+    """For a column of scores: the name of the direction, and `StoreModel.snapshot_fit(name)` at that time."""
 
 
 @dataclass
@@ -76,8 +78,14 @@ class StoreModel:
         )
         return self.captured.to_dict("list"), self.vectors.tobytes(), values
 
+    def snapshot_fit(self, name):
+        item = self.items.get(("direction", name))
+        return item and (item.definition, {layer: vector.round(4).tolist() for layer, vector in item.value.items()})
+
     def is_current(self, kind, name):
         item = self.items[kind, name]
+        if item.fit and item.fit[1] != self.snapshot_fit(item.fit[0]):
+            return False
         if kind == "column":
             values = dict(zip(self.row_keys, self.list_values(name), strict=True))
             if any(values.get(key) != value for key, (value, _) in item.value.items()):
@@ -91,7 +99,7 @@ class StoreModel:
             if kind == "column" and (cells := {key: item.value[key] for key in archive.row_keys if key in item.value}):
                 archive.packed_items[kind, name] = replace(item, value=cells)
         for (kind, name), item in self.items.items():
-            if kind == "direction" and item.inputs == archive.snapshot_inputs(item.read_column):
+            if kind != "column" and item.inputs == archive.snapshot_inputs(item.read_column):
                 archive.packed_items[kind, name] = item
         return archive
 

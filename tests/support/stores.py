@@ -47,8 +47,8 @@ def import_token_choices(path, vectors, table, fingerprint="model", window_rows=
     table, tokens = table.assign(id=np.arange(len(table)).astype(str)).astype(str), None
     offsets = compute_offsets(table["text"].str.split().str.len())
     if "all" in vectors:
-        ends = np.array([word.end() for text in table["text"] for word in re.finditer(r"\S+", text)])
-        tokens = TokenTable(table["text"].to_numpy(object), ends, ends, offsets, np.full(len(table), -1))
+        ends = np.array([word.end() for text in table["text"] for word in re.finditer(r"\S+", text)], np.int32)
+        tokens = TokenTable(table["text"].to_numpy(object), ends, ends, offsets, np.full(len(table), -1, np.int32))
     _, layer_count, width = next(iter(vectors.values())).shape
     keys = [ActivationKey(choice, layer) for choice in vectors for layer in range(layer_count)]
     provenance = {"source": "import", "model": fingerprint, "fingerprint": fingerprint}

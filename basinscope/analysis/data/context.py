@@ -26,6 +26,7 @@ class DatasetContext(ResultContext):
         dataset = self.dataset
         selection = {"layer": dataset.layer, "tokens": dataset.activation_key.tokens, "where": dataset.where}
         selection |= dataset.activation_key.site_parameters
+        selection |= {"remove": dataset.removal.coding.column} if dataset.removal else {}
         transform = dataset.transform.parameters if dataset.transform else {}
         return (
             parameters | selection | self._describe_space() | transform | dataset.sampling | dataset.outlier_parameters

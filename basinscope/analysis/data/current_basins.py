@@ -190,5 +190,6 @@ def _get_settings_name(dataset: Dataset) -> str:
     """Identifies the layer, site, tokens, space, SAE and selection. Condition order and column case are ignored."""
     conditions = (split_condition(condition, dataset.prompts.columns) for condition in dataset.where)
     filters = sorted({f"{column}{operator}{value.removeprefix('=')}" for column, operator, value in conditions})
-    space = [dataset.transform and dataset.space, dataset.codes and dataset.codes.fingerprint]
+    space: list[object] = [dataset.transform and dataset.space, dataset.codes and dataset.codes.fingerprint]
+    space += [dataset.removal.coding.column] if dataset.removal else []
     return compute_checksum(["basins", dataset.activation_key.path, space, filters, dataset.keeps_outliers])[:32]

@@ -13,9 +13,10 @@ from basinscope.analysis.algorithms.points import Points
 from basinscope.analysis.algorithms.sampling import create_rng, sample_rows
 from basinscope.analysis.data.context import DatasetContext
 from basinscope.analysis.data.full_dataset import FullDataset
+from basinscope.analysis.data.removal import Removal
 from basinscope.core.errors import InputError, format_choices
 from basinscope.core.layers import Layer
-from basinscope.prompts.selection import describe_spelling_variants, find_rows_by_id
+from basinscope.prompts.selection import describe_spelling_variants, find_column, find_rows_by_id
 from basinscope.store.outliers import MAX_NORM_RATIO
 from basinscope.store.reader import StoreReader
 from basinscope.store.schema.checksums import compute_checksum
@@ -53,6 +54,9 @@ class Dataset:
     sampling: dict[str, Any] = field(default_factory=dict)
     """The parameters that determine `sample`."""
     transform: AppliedTransform | None = None
+    removal: Removal | None = None
+    removed_effects: np.ndarray | None = None
+    """What `removal` has subtracted from the stored vectors, before `transform`."""
 
     def __len__(self) -> int:
         return len(self.full_dataset if self.is_complete else self.point_indices)
@@ -138,6 +142,18 @@ class Dataset:
             return replace(self, keeps_outliers=bool(len(indices)))
         return replace(self, outlier_indices=indices)
 
+    def remove_column(self, name: str) -> Dataset:
+        """Regress the column out of an untransformed dataset. Every inlier is fitted, even if there is a sample."""
+        removal = Removal.create(self.full_dataset, find_column(self.full_dataset.prompts.columns, name))
+        effects = removal.fit_effects(self.is_inlier)
+        return replace(self, full_dataset=removal.subtract_effects(effects), removal=removal, removed_effects=effects)
+
+    def refit_removal(self, is_fitted: np.ndarray) -> FullDataset:
+        """Return `full_dataset` as it is if the removal is fitted only on the inliers of the mask `is_fitted`."""
+        assert self.removal is not None
+        points = self.removal.subtract_effects(self.removal.fit_effects(is_fitted & self.is_inlier))
+        return replace(points, transform=self.transform.apply) if self.transform else points
+
     def resample(self, max_points: int, seed: int) -> Dataset:
         """Return the dataset that `max_points` and `seed` give, which is `self` if they change nothing."""
         sampling = {"max_points": max_points, "seed": seed} if len(self.full_dataset) > max_points else {}
@@ -170,7 +186,7 @@ class Dataset:
 
     def annotate_summary(self, summary: dict[str, Any], label_column: str | None) -> dict[str, Any]:
         """Return `summary` with the outliers' ids, and with notes on them and on spellings in `label_column`."""
-        notes = list(summary.get("notes", ()))
+        notes = [*summary.get("notes", ()), *(self.removal.describe() if self.removal else ())]
         if label_column is not None and label_column in self.full_dataset.prompts:
             notes += describe_spelling_variants(self.full_dataset.prompts, [label_column])
         if not len(self.outlier_indices):

@@ -45,6 +45,10 @@ def inherit_from_column(
         options = {name: value for name, value in options.items() if name not in ("space", "sae", "where")}
     if selection.space in PROJECTIONS or (options.get("space") in PROJECTIONS and not allows_projection):
         options = {name: value for name, value in options.items() if name not in ("space", "where")}
+    if selection.uses_codes:
+        options.pop("remove", None)
+    elif selection.remove and options.get("sae"):
+        options = {name: options[name] for name in _KEY_OPTIONS}
     inherited = _apply_options(selection, options, f"column {by!r}")
     try:
         inherited.resolve_activation_keys(source)
@@ -69,6 +73,13 @@ def inherit_from_direction(store: StoreReader, selection: Selection, direction: 
     options: dict[str, Any] = {"tokens": settings.tokens, "site": site}
     if settings.layer in stored.get(selection.tokens or settings.tokens, ()):
         options = {"layer": settings.layer, **options}
+    if settings.remove is not None:
+        if settings.remove not in store.prompts:
+            raise InputError(
+                f"Direction {direction.name!r} removes column {settings.remove!r}, which the store lacks. "
+                "Add it with annotate."
+            )
+        options["remove"] = settings.remove
     return _apply_options(selection, options, f"direction {direction.name!r}")
 
 

@@ -61,6 +61,8 @@ class Selection:
             raise InputError(f"--space must be one of {', '.join(_SPACES)}, not {self.space!r}.")
         if self.space == "raw" and self.sae is not None:
             raise InputError("--sae cannot be combined with --space raw.")
+        if self.remove is not None and self.uses_codes:
+            raise InputError("--remove needs the stored vectors. Omit --space codes and --sae.")
 
     @property
     def uses_codes(self) -> bool:
@@ -89,10 +91,11 @@ def select_datasets(source: StoreReader | np.ndarray, selection: Selection) -> I
     """Yield the untransformed dataset of each selected layer."""
     conditions = parse_conditions(selection.where)
     if isinstance(source, np.ndarray):
-        yield from _select_from_array(source, conditions, selection)
+        datasets = _select_from_array(source, conditions, selection)
     else:
-        for key, codes in selection.resolve_activation_keys(source):
-            yield _select_from_store(source, key, codes, conditions, selection)
+        keys = selection.resolve_activation_keys(source)
+        datasets = (_select_from_store(source, key, codes, conditions, selection) for key, codes in keys)
+    yield from datasets if selection.remove is None else (each.remove_column(selection.remove) for each in datasets)
 
 
 def _select_from_array(array: np.ndarray, conditions: list[str], selection: Selection) -> Iterator[Dataset]:

@@ -13,7 +13,7 @@ from basinscope.prompts.selection import select_rows, split_condition
 from basinscope.store.fits import Fit, FitSettings
 from basinscope.store.reader import StoreReader
 
-ESTIMATOR_ARRAYS = ("weights", "intercepts")
+ESTIMATOR_ARRAYS = ("weights", "intercepts", "removal")
 
 
 def scale_direction(weights: np.ndarray, vectors: np.ndarray, task: ProbeTask) -> np.ndarray:
@@ -31,13 +31,21 @@ def find_positive_class(by: str, toward: str | None, classes: Sequence[str]) -> 
 
 
 def create_probe_fit(store: StoreReader, result: Result, name: str, toward: str | None) -> Fit:
-    parameters, classes = result.parameters, result.summary["classes"]
+    parameters, classes = result.parameters, result.summary.get("classes", [])
     key = store.resolve_activation_key(
         result.summary["best_layer"], parameters["tokens"], parameters.get("site", "resid")
     )
     toward = find_positive_class(parameters["by"], toward, classes)
-    settings = FitSettings.create(store, key, kind="classifier", by=parameters["by"], classes=classes, toward=toward)
-    estimator = {path: array for path, array in result.arrays.items() if path.partition("/")[0] in ESTIMATOR_ARRAYS}
+    kind, remove = "classifier" if classes else "regression", parameters.get("remove")
+    settings = FitSettings.create(
+        store, key, kind=kind, by=parameters["by"], classes=classes, toward=toward, remove=remove
+    )
+    settings.categories = result.arrays["categories"].tolist() if "categories" in result.arrays else None
+    estimator = {
+        path: array.astype(np.float32) if path.startswith("weights") else array
+        for path, array in result.arrays.items()
+        if path.partition("/")[0] in ESTIMATOR_ARRAYS
+    }
     vectors = {
         layer: result.arrays[path] * (1 if toward == classes[1] else -1)
         for layer in parameters["layer"]
@@ -54,7 +62,7 @@ def save_probe(store: StoreReader, result: Result, fit: Fit, overwrite: bool) ->
     keys = store.resolve_activation_keys(list(fit.vectors or parameters["layer"]), settings.tokens, settings.site)
     origin = store.catalog.create_origin(
         result.method,
-        parameters | {"toward": settings.toward},
+        parameters | {"toward": settings.toward} | ({"fpr": settings.fpr} if settings.fpr else {}),
         keys,
         result=result.cache_key,
         unused_parameters=["test_by", "toward"],
@@ -74,8 +82,12 @@ def save_probe(store: StoreReader, result: Result, fit: Fit, overwrite: bool) ->
 def _build_definition(store: StoreReader, parameters: dict[str, Any], settings: FitSettings) -> dict[str, Any]:
     """A later run replaces the probe only if this is equal."""
     by, columns = parameters["by"], store.prompts.columns
-    names = "where", "group_by", "seed", "keep_outliers", "tokens", "site"
-    definition = {"is_probe": True, **{name: parameters[name] for name in names if name in parameters}}
+    names = "where", "group_by", "seed", "keep_outliers", "tokens", "site", "task", "calibrate", "remove"
+    definition = {
+        "is_probe": True,
+        "fpr": settings.fpr,
+        **{name: parameters[name] for name in names if name in parameters},
+    }
     if len(settings.classes) != 2:
         return {"by": by, "train": parameters["train"], "class": settings.toward, **definition}
     # The `=` conditions on one column are alternatives, so those on `by` would merge the two classes.

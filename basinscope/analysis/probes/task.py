@@ -9,11 +9,12 @@ import numpy as np
 import pandas as pd
 
 from basinscope.analysis.probes.bag_of_words import predict_from_text
-from basinscope.analysis.probes.discriminant import TEST_ONLY, CrossValidation, compute_balanced_accuracy
+from basinscope.analysis.probes.discriminant import compute_balanced_accuracy, cross_validate
 from basinscope.analysis.probes.folds import MAX_FOLDS, MIN_FOLDS, assign_folds, get_full_texts, merge_neighbor_groups
+from basinscope.analysis.probes.linear_system import TEST_ONLY, CrossValidation, FoldTransform
 from basinscope.core.errors import InputError, format_choices
 
-_MAX_PERMUTATIONS = 5
+MAX_PERMUTATIONS = 5
 _MAX_PERMUTED_CLASSES = 16
 """Limits permutations × classes. One permutation suffices for many classes, since its accuracy varies little."""
 
@@ -37,35 +38,35 @@ class ProbeTask:
     def text_predictions(self) -> np.ndarray | None:
         return predict_from_text(self.texts, self.label_sets[0], self.folds, self.is_training)
 
+    def cross_validate(self, vectors: np.ndarray, transform: FoldTransform | None = None) -> CrossValidation:
+        return cross_validate(vectors, self.label_sets, self.folds, self.is_training, transform)
+
     def evaluate(self, validation: CrossValidation, prompt_rows: np.ndarray) -> Iterator[dict[str, Any]]:
         """A record for each test set. `prompt_rows` identifies each point's prompt, which several tokens share."""
-        predictions = validation.predictions
         for name, rows in pd.Series(self.test_names).groupby(self.test_names).indices.items():
-            if not name:
-                continue
-            labels, groups = self.label_sets[0, rows], self.groups[rows]
-            accuracies = list(
-                map(compute_balanced_accuracy, self.label_sets[:, rows], predictions[:, rows], strict=True)
-            )
-            is_correct = (predictions[0, rows] == labels).astype(float)
-            record = {
-                "test": name,
-                "accuracy": accuracies[0],
-                "auc": np.nan,
-                "shuffled": np.mean(accuracies[1:]),
-                "text_baseline": np.nan,
-                "accuracy_se": _compute_standard_error(is_correct, labels, groups),
-                "text_margin_se": np.nan,
-                "prompts": len(np.unique(prompt_rows[self.rows[rows]])),
-            }
-            if len(self.classes) == 2:
-                scores = validation.margins[rows] * (2 * labels - 1)
-                record["auc"] = _compute_auc(scores, labels, self.folds[rows])
-            if self.text_predictions is not None:
-                margins = is_correct - (self.text_predictions[rows] == labels)
-                record["text_baseline"] = compute_balanced_accuracy(labels, self.text_predictions[rows])
-                record["text_margin_se"] = _compute_standard_error(margins, labels, groups)
-            yield record
+            if name:
+                prompt_count = len(np.unique(prompt_rows[self.rows[rows]]))
+                yield {"test": name, **self.evaluate_rows(validation, rows), "prompts": prompt_count}
+
+    def evaluate_rows(self, validation: CrossValidation, rows: np.ndarray) -> dict[str, Any]:
+        labels, groups, predictions = self.label_sets[0, rows], self.groups[rows], validation.predictions[:, rows]
+        accuracies = list(map(compute_balanced_accuracy, self.label_sets[:, rows], predictions, strict=True))
+        is_correct = (predictions[0] == labels).astype(float)
+        record = {
+            "accuracy": accuracies[0],
+            "auc": np.nan,
+            "shuffled": np.mean(accuracies[1:]),
+            "text_baseline": np.nan,
+            "accuracy_se": _compute_standard_error(is_correct, labels, groups),
+            "text_margin_se": np.nan,
+        }
+        if len(self.classes) == 2:
+            record["auc"] = compute_auc(validation.margins[rows] * (2 * labels - 1), labels, self.folds[rows])
+        if self.text_predictions is not None:
+            margins = is_correct - (self.text_predictions[rows] == labels)
+            record["text_baseline"] = compute_balanced_accuracy(labels, self.text_predictions[rows])
+            record["text_margin_se"] = _compute_standard_error(margins, labels, groups)
+        return record
 
 
 def plan_task(
@@ -112,15 +113,10 @@ def plan_task(
         groups = merge_neighbor_groups(groups, texts, np.where(is_training, class_indices, -1))
         group_counts = pd.Series(groups[is_training]).groupby(class_indices[is_training]).nunique()
 
-    # A test row that shares a group with training rows is scored by the classifier that was fitted without them.
     fold_count = min(MAX_FOLDS, int(group_counts.nlargest(2).iloc[1]))
-    fold_of_group = np.full(groups.max() + 1, TEST_ONLY)
-    fold_of_group[groups[is_training]] = assign_folds(class_indices[is_training], groups[is_training], fold_count, rng)
-
-    permutation_count = np.clip(_MAX_PERMUTED_CLASSES // len(classes), 1, _MAX_PERMUTATIONS)
-    label_sets = np.tile(class_indices, (1 + permutation_count, 1))
-    for subset in is_training, ~is_training:
-        label_sets[1:, subset] = rng.permuted(label_sets[1:, subset], axis=1)
+    folds = assign_task_folds(class_indices, groups, is_training, fold_count, rng)
+    permutation_count = np.clip(_MAX_PERMUTED_CLASSES // len(classes), 1, MAX_PERMUTATIONS)
+    label_sets = permute_labels(class_indices, is_training, permutation_count, rng)
 
     test_names = test_names[rows]
     class_counts = pd.Series(class_indices).groupby(test_names).nunique().drop("", errors="ignore")
@@ -130,12 +126,27 @@ def plan_task(
         notes.append(
             f"Test set(s) {format_choices(incomplete, 5)} lack some classes: accuracy averages over the others."
         )
-    return ProbeTask(
-        classes, rows, label_sets, groups, fold_of_group[groups], is_training, test_names, texts.tolist(), notes
-    )
+    return ProbeTask(classes, rows, label_sets, groups, folds, is_training, test_names, texts.tolist(), notes)
 
 
-def _compute_auc(scores: np.ndarray, labels: np.ndarray, folds: np.ndarray) -> float:
+def assign_task_folds(
+    strata: np.ndarray, groups: np.ndarray, is_training: np.ndarray, fold_count: int, rng: np.random.Generator
+) -> np.ndarray:
+    """A test row that shares a group with training rows is scored by the probe that was fitted without them."""
+    fold_of_group = np.full(groups.max() + 1, TEST_ONLY)
+    fold_of_group[groups[is_training]] = assign_folds(strata[is_training], groups[is_training], fold_count, rng)
+    return fold_of_group[groups]
+
+
+def permute_labels(labels: np.ndarray, is_training: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Return `labels`, followed by `count` permutations within the training rows and within the others."""
+    label_sets = np.tile(labels, (1 + count, 1))
+    for subset in is_training, ~is_training:
+        label_sets[1:, subset] = rng.permuted(label_sets[1:, subset], axis=1)
+    return label_sets
+
+
+def compute_auc(scores: np.ndarray, labels: np.ndarray, folds: np.ndarray) -> float:
     """The fraction of (positive, negative) pairs in the right order, among pairs that one classifier scored.
 
     Scores from different folds differ in scale, so pooling them would bias the AUC.

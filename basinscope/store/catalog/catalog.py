@@ -46,7 +46,8 @@ class Catalog(CatalogReader):
             is_user_column = item.origin.method == ANNOTATE_METHOD or item.is_edited or has_conflicts
         if is_user_column:
             raise InputError(f"The store already has your column {name!r}. Choose another --name, or pass --overwrite.")
-        if name in self.list_read_columns(inputs):
+        fit = self.find_fit(inputs["using"]) if "using" in inputs and not inputs.get("from_store") else None
+        if name in self.list_read_columns(inputs) or (fit is not None and fit.key == ("column", name)):
             raise InputError(
                 f"This command reads column {name!r}, and would replace it. Choose another --name, or pass --overwrite."
             )

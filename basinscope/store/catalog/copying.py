@@ -31,6 +31,8 @@ def copy_items(source: CatalogReader, copy: ArrayReader, *, has_all_prompts: boo
 
 
 def _remove_conditions(item: SavedItem) -> SavedItem:
-    """A condition can quote a value of an excluded prompt."""
+    """A condition, or the categories of a column's fit, can quote a value of an excluded prompt."""
     parameters = {name: value for name, value in item.origin.parameters.items() if name not in CONDITION_PARAMETERS}
-    return item.model_copy(update={"origin": item.origin.model_copy(update={"parameters": parameters})})
+    origin = item.origin.model_copy(update={"parameters": parameters})
+    settings = {name: value for name, value in item.settings.items() if name != "fit" or item.kind != "column"}
+    return item.model_copy(update={"origin": origin, "settings": settings})

@@ -48,6 +48,8 @@ class Origin(BaseModel):
     """The checksum of each column that was read, or None if no saved column had that name."""
     directions: dict[str, str] = {}
     """The fingerprint of each saved direction that was read."""
+    fits: dict[str, str] = {}
+    """The checksum of each saved fit that was applied. Unlike a direction above, it may itself be outdated."""
 
     def describe(self) -> str:
         """One line, such as `clusters of mean tokens at layer 2, whitened`."""

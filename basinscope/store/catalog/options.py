@@ -13,11 +13,12 @@ COLUMN_PARAMETERS = (
     "train_by",
     "test_by",
     "group_by",
+    "remove",
     "target_column",
     "against_column",
     "source_column",
 )
-CONDITION_PARAMETERS = ("where", "toward", "away", "train")
+CONDITION_PARAMETERS = ("where", "toward", "away", "train", "calibrate")
 
 
 def list_read_columns(parameters: Mapping[str, Any], columns: Collection[str]) -> list[str]:

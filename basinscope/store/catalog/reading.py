@@ -89,6 +89,13 @@ class CatalogReader:
             raise InputError(note)
         return item
 
+    def find_fit(self, name: str) -> SavedItem | None:
+        """The direction or probe `name`, or else the column with an estimator, which `column:NAME` also names."""
+        if name in self._list_names("direction"):
+            return self.find_item("direction", name)
+        columns = (item for item in self.list_items("column") if item.estimator)
+        return next((item for item in columns if item.name.casefold() == name.removeprefix("column:").casefold()), None)
+
     def is_analysis_column(self, name: str) -> bool:
         """Whether an analysis wrote the column, even if `annotate` has corrected it since."""
         return (item := self.find_item("column", name)) is not None and item.origin.method != ANNOTATE_METHOD
@@ -152,6 +159,7 @@ class CatalogReader:
         used = {name: value for name, value in parameters.items() if name not in unused_parameters}
         columns = [*implicit_columns, *self.list_read_columns(used)]
         directions = [name for name in list_read_directions(used) if name in self._list_names("direction")]
+        fits = [used["using"]] if "using" in used and not used.get("from_store") else []
         return Origin(
             method=method,
             parameters=parameters,
@@ -163,6 +171,7 @@ class CatalogReader:
             prompt_count=None if method == IMPORT_METHOD else self._store.manifest.prompts,
             columns={name: self._get_column_checksum(name) for name in columns},
             directions={name: fingerprint for name in directions if (fingerprint := self._get_fingerprint(name))},
+            fits={name: checksum for name in fits if (checksum := self._get_fit_checksum(name))},
         )
 
     def describe_model(self) -> dict[str, Any]:
@@ -234,6 +243,9 @@ class CatalogReader:
                 return f"direction {name!r} was replaced"
             if self._explain_changed_inputs(self.get_direction(name, allow_outdated=True).origin):
                 return f"direction {name!r} is outdated"
+        for name, recorded in origin.fits.items():
+            if (checksum := self._get_fit_checksum(name)) != recorded:
+                return f"{name!r} was {'replaced' if checksum else 'deleted'}"
         return None
 
     @cached_property
@@ -247,6 +259,13 @@ class CatalogReader:
             return self._load_column(name).checksum
         keys = (key for key in self._store.manifest.measure_keys if key.column == name)
         return next(map(self._store.get_array_checksum, keys), None)
+
+    def _get_fit_checksum(self, name: str) -> str | None:
+        with suppress(DamagedStoreError):
+            if item := self.find_fit(name):
+                vectors = self._get_fingerprint(name) if item.kind == "direction" else None
+                return compute_checksum([vectors, item.estimator, item.settings.get("fit")])[:16]
+        return None
 
     def _get_fingerprint(self, name: str) -> str | None:
         if name not in self._fingerprints:

@@ -1,0 +1,1 @@
+"""Applies a saved fit to the vectors of any store of the same model."""
