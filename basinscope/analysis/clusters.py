@@ -10,7 +10,7 @@ import pandas as pd
 from basinscope.analysis.algorithms.communities.controls import MAX_MODULARITY_POINTS
 from basinscope.analysis.algorithms.communities.fit import MIN_DISTINCT_POINTS, ClusterFit, StructureTest, fit_clusters
 from basinscope.analysis.algorithms.communities.keywords import extract_keywords
-from basinscope.analysis.algorithms.communities.model import measure_held_out_distances
+from basinscope.analysis.algorithms.communities.model import fit_novelty_arrays
 from basinscope.analysis.algorithms.dbscan import NOISE
 from basinscope.analysis.algorithms.group_statistics import compute_adjusted_rand_index
 from basinscope.analysis.algorithms.sampling import create_rng, sample_rows
@@ -37,7 +37,7 @@ from basinscope.store.result_cache import get_or_compute_result
 
 CLUSTERS: Method = Method(
     "clusters",
-    version=3,
+    version=4,
     faulty_releases=("0.3.0",),
     title="Clusters",
     description="Leiden communities of the prompts' vectors, tested against unimodal distributions.",
@@ -241,10 +241,8 @@ def _compute_clusters(
     }
     if dataset.store is not None and dataset.activation_key.tokens != "all":
         model = replace(fit.model, centroids=fit.model.centroids[size_order[:cluster_count]])
-        held_out = measure_held_out_distances(
-            dataset.vectors, fitted_labels, fit.distinct_rows, fit.space, create_rng(seed)
-        )
-        model_arrays = {**model.to_arrays(), "distances": held_out, **dataset.feature_columns}
+        novelty = fit_novelty_arrays(dataset.vectors, fitted_labels, fit.distinct_rows, fit.space, create_rng(seed))
+        model_arrays = model.to_arrays() | novelty | dataset.feature_columns
         if dataset.removal and dataset.removed_effects is not None:
             model_arrays["removal"] = dataset.removed_effects
             if (categories := dataset.removal.coding.categories) is not None:

@@ -34,7 +34,7 @@ def test_regression_equals_scikit_learn_on_the_same_folds(tmp_path, row_count, w
     assert scored.summary["r2"] == pytest.approx(r2_score(years, predictions), abs=1e-4)
 
     (row,) = result.rows.to_dict("records")
-    assert "accuracy" not in row and row["shuffled"] < 0.05 and row["text_baseline"] < 0.05
+    assert "accuracy" not in row and -0.2 < row["shuffled"] < 0.05 and row["text_baseline"] < 0.05
     assert (row["r2"], row["mae"]) == pytest.approx(
         (r2_score(years, expected), mean_absolute_error(years, expected)), abs=1e-3
     )

@@ -60,7 +60,9 @@ def test_clusters_keep_the_removal_for_later_commands(data, tmp_path):
     basinscope.annotate(other, pd.DataFrame({"id": range(len(rows)), "ending": "?"}))
     scored = basinscope.analyze_score(other, "cluster", from_store=store).rows
     assert scored["label"].tolist() == labels[rows].tolist()
-    np.testing.assert_allclose(scored["distance"], result.rows["distance"][rows], atol=1e-3)
+    np.testing.assert_allclose(
+        scored["distance"], basinscope.analyze_score(store, "cluster").rows["distance"][rows], atol=1e-3
+    )
     basinscope.annotate(store, pd.DataFrame({"id": [0], "ending": "x"}), overwrite=True)
     assert basinscope.results(store).rows.set_index("name")["reason"]["cluster"] == "column 'ending' has changed"
 

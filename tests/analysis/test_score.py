@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
-from sklearn.metrics import balanced_accuracy_score, recall_score, roc_auc_score
+from sklearn.metrics import balanced_accuracy_score, pairwise_distances, recall_score, roc_auc_score
+from sklearn.preprocessing import StandardScaler
 
 import basinscope
 from basinscope.analysis.probes.calibration import compute_threshold
@@ -155,7 +156,9 @@ def test_clusters_label_new_prompts_and_a_new_kind_stands_out(tmp_path):
     fitted = basinscope.analyze_clusters(source, draws=0).rows
     again = basinscope.analyze_score(source, "cluster").rows
     assert again["label"].tolist() == fitted["cluster"].tolist()
-    np.testing.assert_allclose(again["distance"], fitted["distance"], atol=1e-4)
+    points = StandardScaler().fit_transform(vectors[:240])
+    expected = pairwise_distances(points, pd.DataFrame(points).groupby(fitted["cluster"]).mean()).min(axis=1)
+    np.testing.assert_allclose(again["distance"], expected, atol=1e-3)
     rows = basinscope.analyze_score(path, "cluster", from_store=source, name="novelty").rows
     assert rows["label"][:480].tolist() == (2 - labels[240:720]).tolist()
     assert rows["score"][:480].mean() == pytest.approx(0.5, abs=0.1) and rows["score"][480:].min() > 0.95

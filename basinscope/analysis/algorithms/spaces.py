@@ -62,7 +62,7 @@ class SpaceTransform:
 
 
 def fit_space_transform(space: str, vectors: Points) -> SpaceTransform:
-    """Fit one of `TRANSFORMED_SPACES` on `vectors`."""
+    """Fit one of `TRANSFORMED_SPACES` on `vectors`. It is the identity for `raw` and `codes`."""
     if space != "whitened":
         return _fit_scaling(space, vectors)
     transform = fit_pca_transform(space, vectors)

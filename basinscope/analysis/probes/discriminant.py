@@ -60,7 +60,8 @@ def compute_balanced_accuracy(labels: np.ndarray, predictions: np.ndarray) -> fl
     return float((np.bincount(labels, predictions == labels)[sizes > 0] / sizes[sizes > 0]).mean())
 
 
-def _evaluate_penalty(system: RidgeSystem, penalty: float, labels: np.ndarray, split: int) -> np.ndarray:
+def _evaluate_penalty(system: RidgeSystem, penalty: float, label_sets: np.ndarray, split: int) -> np.ndarray:
+    (labels,) = label_sets
     predictions, margins = _predict(system, *_fit_classifiers(system, penalty), labels)
     parts = slice(split), slice(split, None)
     return np.array([_compute_criteria(labels[part], predictions[0, part], margins[part]) for part in parts])

@@ -137,18 +137,21 @@ class RidgeSystem:
 
 
 def validate_penalties(
-    data: FoldedData, penalties: np.ndarray, evaluate: Callable[[RidgeSystem, float, np.ndarray, int], np.ndarray]
+    data: FoldedData,
+    penalties: np.ndarray,
+    evaluate: Callable[[RidgeSystem, float, np.ndarray, int], np.ndarray],
+    set_count: int = 1,
 ) -> dict[int, np.ndarray]:
     """Each penalty's criteria, summed over each held-out fold's two adjacent folds, and for `TEST_ONLY` over all.
 
     A fit without folds `a` and `b` is validated on `a` to select for `b`, and on `b` to select for `a`. `evaluate`
-    takes the system, a penalty, the test rows' labels and the size of `a`, and returns the criteria of `a` and of `b`.
+    takes the system, a penalty, the test rows' label sets and the size of `a`, and returns the criteria of `a` and of `b`.
     """
     fold_count, criteria = len(data.fold_rows), []
     for fold in range(fold_count):
         pair = fold, (fold + 1) % fold_count
         rows = np.concatenate([data.fold_rows[index] for index in pair])
-        system, labels = RidgeSystem(data, pair, rows, 1), data.label_sets[0, rows]
+        system, labels = RidgeSystem(data, pair, rows, set_count), data.label_sets[:set_count, rows]
         criteria.append([evaluate(system, penalty, labels, data.sizes[fold]) for penalty in penalties])
     by_pair = np.array(criteria)
     by_fold = np.roll(by_pair[:, :, 0], 1, axis=0) + by_pair[:, :, 1]

@@ -32,12 +32,17 @@ class RegressionTask(ProbeTask):
     def cross_validate(self, vectors: np.ndarray, transform: FoldTransform | None = None) -> CrossValidation:
         data = FoldedData(vectors, self.label_sets, np.where(self.is_training, self.folds, TEST_ONLY), transform)
         candidates, predictions = data.scale_penalties(RELATIVE_PENALTIES), np.empty_like(self.label_sets)
-        errors = validate_penalties(data, candidates, _compute_squared_errors)
-        penalties = {fold: _interpolate_minimum(candidates, fold_errors) for fold, fold_errors in errors.items()}
-        for fold, penalty in penalties.items():
-            rows = np.flatnonzero(self.folds == fold)
-            system = RidgeSystem(data, [fold], rows, len(self.label_sets))
-            coefficients = system.solve(penalty)
+        errors, penalties = validate_penalties(data, candidates, _compute_squared_errors, len(predictions)), {}
+        for fold, fold_errors in errors.items():
+            rows, penalties[fold] = (
+                np.flatnonzero(self.folds == fold),
+                _interpolate_minimum(candidates, fold_errors[:, 0]),
+            )
+            system = RidgeSystem(data, [fold], rows, len(predictions))
+            coefficients = system.solve(penalties[fold])
+            # The weak penalty that suits a real target would overfit the permutations, to an R² far below 0.
+            control_penalty = _interpolate_minimum(candidates, fold_errors[:, 1:].sum(axis=1))
+            coefficients[1:] = system.solve(control_penalty)[1:]
             predictions[:, rows] = coefficients[:, 0] @ system.test_points.T + system.target_means
         estimator = system.compute_estimator(coefficients[0], system.target_means[0])
         return CrossValidation(predictions, -np.abs(predictions[0] - self.label_sets[0]), penalties, *estimator)
@@ -101,8 +106,8 @@ def compute_r2(values: np.ndarray, predictions: np.ndarray) -> float:
 
 
 def _compute_squared_errors(system: RidgeSystem, penalty: float, values: np.ndarray, split: int) -> np.ndarray:
-    errors = (system.test_points @ system.solve(penalty)[0, 0] + system.target_means[0, 0] - values) ** 2
-    return np.array([errors[:split].sum(), errors[split:].sum()])
+    errors = (system.solve(penalty)[:, 0] @ system.test_points.T + system.target_means - values) ** 2
+    return np.array([errors[:, :split].sum(axis=1), errors[:, split:].sum(axis=1)])
 
 
 def _interpolate_minimum(penalties: Sequence[float] | np.ndarray, errors: np.ndarray) -> float:

@@ -28,7 +28,8 @@ def evaluate_scores(table: pd.DataFrame, settings: FitSettings, lengths: pd.Seri
         return {"ari": compute_adjusted_rand_index(table["label"].to_numpy(int), pd.factorize(actual)[0])}
     if not (is_known := actual.isin(settings.classes)).any():
         return {}
-    summary = {"accuracy": (table["label"] == actual)[is_known].groupby(actual).mean().mean()}
+    accuracy = (table["label"] == actual)[is_known].groupby(actual).mean().mean()
+    summary = {} if "position" in table else {"accuracy": accuracy}  # one token's class is not the prompt's
     if settings.toward is None:
         return summary
     is_positive = (actual == settings.toward).to_numpy()

@@ -7,7 +7,7 @@ from itertools import pairwise, starmap
 import numpy as np
 import pandas as pd
 
-from basinscope.analysis.algorithms.communities.model import ClusterModel
+from basinscope.analysis.algorithms.communities.model import ClusterModel, NoveltyModel
 from basinscope.analysis.algorithms.points import Points, to_dense
 from basinscope.analysis.data.removal import ColumnCoding
 from basinscope.analysis.probes.discriminant import compute_margins
@@ -109,7 +109,12 @@ class Scorer:
             unit_vector = Direction.from_fit(self._fit).get_unit_vector(self._key.layer)
             return lambda vectors: {"score": vectors @ unit_vector}
         if settings.kind == "clusters":
-            return partial(_assign_clusters, ClusterModel.from_arrays(arrays), arrays["distances"])
+            return partial(
+                _assign_clusters,
+                ClusterModel.from_arrays(arrays),
+                NoveltyModel.from_arrays(arrays),
+                arrays["distances"],
+            )
         weights, intercepts = arrays["weights"], arrays["intercepts"]
         if intercepts.shape != (max(1, len(settings.classes)),) or weights.shape[:-1] != intercepts.shape:
             raise ValueError("the shapes differ")
@@ -130,7 +135,10 @@ def _classify(weights: np.ndarray, intercepts: np.ndarray, toward: int | None, v
     return {"score": compute_margins(scores, labels if toward is None else toward), "label": labels}
 
 
-def _assign_clusters(model: ClusterModel, held_out_distances: np.ndarray, vectors: Points) -> Columns:
-    labels, distances = model.assign_vectors(vectors if model.pca_transform.mean is None else to_dense(vectors))
+def _assign_clusters(
+    model: ClusterModel, novelty: NoveltyModel, held_out_distances: np.ndarray, vectors: Points
+) -> Columns:
+    vectors = vectors if model.pca_transform.mean is None else to_dense(vectors)
+    labels, distances = model.assign_vectors(vectors)[0], novelty.compute_distances(vectors)
     quantiles = np.searchsorted(held_out_distances, distances) / len(held_out_distances)
     return {"score": quantiles, "label": labels, "distance": distances}
