@@ -24,6 +24,7 @@ SUITES = {
     "fold": "fold.generate_rows",
     "analysis": "analysis.generate_rows",
     "probes": "probes.generate_rows",
+    "scoring": "scoring.generate_rows",
     "large": "large.generate_rows",
     "report": "large.generate_report_rows",
     "million": "large.generate_million_rows",

@@ -145,7 +145,7 @@ def validate_penalties(
     """Each penalty's criteria, summed over each held-out fold's two adjacent folds, and for `TEST_ONLY` over all.
 
     A fit without folds `a` and `b` is validated on `a` to select for `b`, and on `b` to select for `a`. `evaluate`
-    takes the system, a penalty, the test rows' label sets and the size of `a`, and returns the criteria of `a` and of `b`.
+    takes the system, a penalty, the test rows' label sets and the size of `a`. It returns both folds' criteria.
     """
     fold_count, criteria = len(data.fold_rows), []
     for fold in range(fold_count):
