@@ -26,7 +26,7 @@ from basinscope.prompts.selection import find_column
 from basinscope.report.definitions import Definitions
 from basinscope.report.explorer.columns import ColumnSelection, select_columns
 from basinscope.report.explorer.data import build_explorer_data
-from basinscope.report.explorer.layers import MAX_DIRECTIONS
+from basinscope.report.explorer.scores import ScoreSources
 from basinscope.report.formatting import format_text
 from basinscope.report.headline import MIN_PROMPTS, build_cluster_headline, build_headline
 from basinscope.report.map_keys import select_map_keys
@@ -120,6 +120,7 @@ def write_report(
     else:
         headline = build_headline(store, main_key, seed, by, tuned_basins.spaces.get(main_key, "raw"))
     results = [*list_shown_results(store, selection.omitted, Omissions()), *also]
+    scores = ScoreSources.from_store(store, results, selection.omitted)
     data = build_explorer_data(
         store,
         keys,
@@ -131,6 +132,7 @@ def write_report(
         clusters=clusters,
         basin_spaces=tuned_basins.spaces,
         results=results,
+        scores=scores,
         headline=headline,
     )
 
@@ -143,8 +145,7 @@ def write_report(
     featured_keys = [main_key, *basin_keys]
     sections = build_sections(results, definitions, omissions, partial(_is_map_byproduct, store, featured_keys))
     name, notes, left_out = PurePath(store.name).name, _list_notes(store, data), omissions.format_sentences()
-    if (direction_count := len(store.catalog.list_direction_names())) > MAX_DIRECTIONS:
-        left_out.append(f"The map has the scores of the first {MAX_DIRECTIONS} of {direction_count:,} directions.")
+    left_out += scores.left_out
     notes += tuned_basins.describe_unused(keys)
     page = render_page(
         name=name,

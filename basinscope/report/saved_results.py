@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from basinscope.analysis.data.basin_fit import BASINS, STABILITY
+from basinscope.analysis.scoring.score import SCORE, TURN_COLUMNS
 from basinscope.core.errors import DamagedStoreError, InputError
 from basinscope.core.methods import get_method
 from basinscope.core.result import Result
@@ -78,8 +79,10 @@ def remove_omitted_columns(
     """Drop the results whose options name one of `columns`, and remove `group`, which analyses read by default."""
     kept = []
     for result in results:
-        if not set(columns).isdisjoint(store.catalog.list_read_columns(result.parameters)):
+        if not set(columns).isdisjoint(_list_source_columns(store, result)):
             omissions.add(result.method, "computed from a column that is not embedded")
+        elif result.method == SCORE.name and not set(columns).isdisjoint(TURN_COLUMNS):
+            kept.append(replace(result, rows=result.rows.drop(columns=list(TURN_COLUMNS), errors="ignore")))
         else:
             kept.append(result)
     if "group" not in columns:
@@ -93,6 +96,15 @@ def remove_omitted_columns(
         )
         for result in kept
     ]
+
+
+def _list_source_columns(store: StoreReader, result: Result) -> list[str]:
+    """The scores of a saved fit predict the columns that it was fitted on, so those count too."""
+    catalog, parameters = store.catalog, result.parameters
+    columns = catalog.list_read_columns(parameters)
+    if result.method == SCORE.name and (item := catalog.find_fit(str(parameters.get("using")))):
+        columns += catalog.list_read_columns(item.origin.parameters)
+    return columns
 
 
 def _remove_group_values(value: Any) -> Any:

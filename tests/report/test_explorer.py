@@ -204,7 +204,8 @@ def test_one_of_hundreds_of_groups_is_found_and_shown_alone(browser, tmp_path):
     vectors, labels = make_blobs(1_800, 8, centers=600, random_state=0)
     table = pd.DataFrame({"text": "prompt", "intent": [f"intent_{label}_" for label in labels]})
     browser.open(write_page(tmp_path, vectors, table, by="intent"))
-    assert browser.get_text("#groups h2") == "The 12 largest of 600 groups" and len(browser.find_all(".card")) == 12
+    assert browser.get_text("#groups h2") == "The 12 largest of 600 groups"
+    assert len(browser.find_all("#cards .card")) == 12
     assert browser.get_text("#legend-status").startswith("500 of 600 groups")
     assert len(set(browser.evaluate("map.data.map(({marker}) => marker.color + marker.symbol)"))) == 100
     unlisted = min(set(table["intent"]) - set(browser.get_legend()))

@@ -110,7 +110,8 @@ def test_store_without_residual_stream_is_reported_at_its_site(cli, llama, promp
         basinscope.write_report(store, page, site=site, tokens=tokens)
         data = json.loads(re.search('type="application/json">(.*?)</script>', page.read_text("utf-8"))[1])
         layer = data["layers"][data["initial"]["layer"]]
-        assert (layer["site"], layer["tokens"], len(layer["scores"])) == (site, tokens, int(site == "heads"))
+        assert (layer["site"], layer["tokens"]) == (site, tokens)
+        assert [(score["site"], score["tokens"]) for score in layer["scores"]] == [("heads", "last")]
     assert_commands_reproduce_store(cli, monkeypatch, store, page, tmp_path / "copy")
 
 

@@ -108,18 +108,26 @@ function listLayerColorings(layer) {
     const values = Array.from({ length: layer.basins.count }, (_, label) => String(label));
     return groupByCategory(layer.basins.labels, values, layer.basins, "basin ", "noise", layer);
   };
-  const scores = layer.scores.map(({ name, values }) =>
-    createColoring(`score:${name}`, `score: ${name}`, () => groupByRange(values, layer), layer),
-  );
+  const scores = layer.scores.map((score) => ({
+    ...createColoring(`score:${score.name}`, `score: ${score.name}`, () => groupByRange(score.values, layer), layer),
+    score,
+  }));
   return [createColoring("basin", "basin", computeBasins, layer), ...scores];
 }
 
+// A result of `analyze score` is of one layer, and colors them all.
+function createResultColoring(score, index) {
+  const title = `score: ${score.name} (layer ${score.layer}, ${score.tokens})`;
+  return { ...createColoring(`result:${index}`, title, () => groupByRange(score.values)), score };
+}
+
+const resultColorings = data.scores.map(createResultColoring);
 const columnColorings = data.columns.flatMap(listColumnColorings);
 const coloringsByLayer = new Map(data.layers.map((layer) => [layer, listLayerColorings(layer)]));
 
 export function listColorings(layer) {
   const [basins, ...scores] = coloringsByLayer.get(layer);
-  return [basins, ...columnColorings, ...scores];
+  return [basins, ...columnColorings, ...scores, ...resultColorings];
 }
 
 export function findColoring(layer, key) {

@@ -68,6 +68,8 @@ function renderCaption() {
   }
   if (basins && view.coloring.key === "basin")
     sentences.push(`Basins: ${basins.description}, in ${basins.space} space.`);
+  const { score } = view.coloring;
+  if (score) sentences.push(`Scores of layer ${score.layer}, site ${score.site}: ${score.tokens}.`);
   if (view.grouping.lensLayer)
     sentences.push(`The legend has each group's top lens tokens at layer ${view.grouping.lensLayer}.`);
   const subject = `${SPACE_NAMES[view.space]} of layer ${name}, site ${site}, tokens ${tokens}.`;

@@ -1,5 +1,5 @@
 // Shows the hovered point, or else the active one: its whole text, its fields and its nearest neighbors.
-import { findColoring } from "#colorings";
+import { findColoring, listColorings } from "#colorings";
 import { getPointId, getPromptText, isOutlier, listNeighbors } from "#data";
 import {
   createButton,
@@ -12,6 +12,7 @@ import {
   getElement,
 } from "#dom";
 import { listFields } from "#fields";
+import { createShadedText, createShadingHint } from "#shading";
 import { state, subscribe, updateState, view } from "#state";
 import { cellCounts } from "#thinning";
 
@@ -63,7 +64,8 @@ function renderDetails() {
     panel.replaceChildren(...placeholder);
     return;
   }
-  const text = createMarkedText(point, view.layer.tokens);
+  const shaded = createShadedText(point);
+  const text = shaded?.text ?? createMarkedText(point, view.layer.tokens);
   const textBox = createElement("div", { id: "point-text" }, text);
   const properties = listProperties(point, text.textContent).flatMap(([name, value]) => [
     createElement("dt", {}, name),
@@ -73,10 +75,18 @@ function renderDetails() {
   const mark = text.querySelector("mark");
   const sentences = [
     mark && (mark.className === "mean" ? "The mean of the underlined tokens." : "Read at the marked token."),
+    shaded?.caption,
     isOutlier(view.layer, point) && "An outlier at this layer, so it is not on the map.",
     point === state.hoveredPoint && cellCounts[point] > 1 && `${formatCount(cellCounts[point])} share this marker.`,
   ];
-  const captionElement = createElement("p", { className: "muted" }, sentences.filter(Boolean).join(" "));
+  const hint = !shaded && createShadingHint(point, listColorings(view.layer));
+  const captionElement = createElement(
+    "p",
+    { className: "muted" },
+    sentences.filter(Boolean).join(" "),
+    hint && " ",
+    hint,
+  );
   const closeButton = createButton("close", () => updateState({ activePoint: null, hoveredPoint: null }), "Close");
   panel.replaceChildren(
     closeButton,
@@ -87,7 +97,8 @@ function renderDetails() {
     ...createNeighborList(point),
   );
   panel.scrollTop = 0;
-  if (mark && mark.className !== "mean") textBox.scrollTop = mark.offsetTop - textBox.clientHeight / 2;
+  const target = mark ?? shaded?.highestToken;
+  if (target && target.className !== "mean") textBox.scrollTop = target.offsetTop - textBox.clientHeight / 2;
 }
 
 function isPanelAreaVisible() {

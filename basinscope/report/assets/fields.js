@@ -1,10 +1,19 @@
 // The fields of a point, which the table, its CSV and the details all show.
-import { findColoring } from "#colorings";
+import { listColorings } from "#colorings";
 import { data, getColumnValue, getPointId, getPromptText, getTokenText } from "#data";
 import { createExcerpt } from "#dom";
 import { formatScalar } from "#scale";
 
 const FLOAT32_DIGITS = 7;
+
+function createNumberField(name, values, getDigits) {
+  return {
+    name,
+    getText: (point) => formatScalar(values[point], getDigits()),
+    getFullText: (point) => formatScalar(values[point], FLOAT32_DIGITS),
+    getNumber: (point) => values[point],
+  };
+}
 
 // A field has `getText(point)`, and a numeric one has `getNumber(point)`. `getFullText` replaces a rounded text in the CSV.
 // `coloringKey` names its groups. `isText` marks those that the details show as the point's heading and text.
@@ -24,16 +33,15 @@ export function listFields(layer) {
       coloringKey: column.isAnalysisColumn && `column:${column.name}`,
     });
   }
-  const createLayerField = (name, values, getDigits) => ({
-    name: `${name} at layer ${layer.name}`,
-    getText: (point) => formatScalar(values[point], getDigits()),
-    getFullText: (point) => formatScalar(values[point], FLOAT32_DIGITS),
-    getNumber: (point) => values[point],
-  });
-  if (layer.basins)
-    fields.push({ ...createLayerField("basin", layer.basins.labels, () => FLOAT32_DIGITS), coloringKey: "basin" });
-  const scoreFields = layer.scores.map(({ name, values }) =>
-    createLayerField(`score of ${name}`, values, () => findColoring(layer, `score:${name}`).getGrouping().digits),
-  );
-  return [...fields, ...scoreFields];
+  if (layer.basins) {
+    const field = createNumberField(`basin at layer ${layer.name}`, layer.basins.labels, () => FLOAT32_DIGITS);
+    fields.push({ ...field, coloringKey: "basin" });
+  }
+  for (const { score, getGrouping } of listColorings(layer).filter(({ score }) => score)) {
+    const suffix = layer.scores.includes(score) && score.tokens === layer.tokens ? "" : ` (${score.tokens})`;
+    const name = `score of ${score.name} at layer ${score.layer}${suffix}`;
+    const field = createNumberField(name, score.values, () => getGrouping().digits);
+    if (!fields.some((other) => other.name === name)) fields.push(field);
+  }
+  return fields;
 }

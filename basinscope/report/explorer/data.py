@@ -16,6 +16,7 @@ from basinscope.plots.style import COLORS
 from basinscope.report.explorer.columns import encode_column
 from basinscope.report.explorer.layers import LayerEncoder
 from basinscope.report.explorer.points import PagePoints
+from basinscope.report.explorer.scores import ScoreSources, encode_result_scores
 from basinscope.report.headline import Headline
 from basinscope.store.reader import StoreReader
 from basinscope.store.schema.manifest import ActivationKey
@@ -39,19 +40,23 @@ def build_explorer_data(
     clusters: Mapping[str, Result],
     basin_spaces: Mapping[ActivationKey, str],
     results: Sequence[Result],
+    scores: ScoreSources,
     headline: Headline,
 ) -> dict[str, Any]:
     """`clusters` has the result of each of `columns` that `analyze_clusters` wrote."""
     points = PagePoints.from_store(store, keys)
     layout_names = sorted(clusters, key=lambda name: (name != by, bool(clusters[name].parameters.get("where"))))
     layout_results = [clusters[name] for name in layout_names]
-    encoder = LayerEncoder(store, points, results, layout_results, basin_spaces, space, seed)
+    encoder = LayerEncoder(store, points, results, layout_results, basin_spaces, scores.fits, space, seed)
     own_results = [result for result in results if result.source is store]
+    layers = list(map(encoder.encode_layer, keys))
+    fit_scores = [score for layer in layers for score in layer["scores"]]
     return {
         **points.encode_texts({key.tokens for key in keys}),
         "unit": "token" if main_key.tokens == "all" else "prompt",
         "columns": [encode_column(points.prompts[name], by, clusters, own_results) for name in columns],
-        "layers": list(map(encoder.encode_layer, keys)),
+        "layers": layers,
+        "scores": encode_result_scores(points, scores.results, fit_scores),
         "paths": _list_paths(results, points.ids),
         "cards": [
             {"value": card.value, "size": card.size, "central": [i for i in indices if i >= 0]}

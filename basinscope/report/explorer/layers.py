@@ -1,7 +1,6 @@
 """The data of each layer in the map: coordinates, basins, scores, neighbors and trajectories."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,18 +15,17 @@ from basinscope.analysis.data.pipeline import load_dataset
 from basinscope.analysis.data.selection import Selection
 from basinscope.analysis.data.transforms import transform_dataset
 from basinscope.analysis.project import analyze_project
-from basinscope.core.errors import InputError
 from basinscope.core.result import Result
 from basinscope.report.explorer.encoding import encode_array
 from basinscope.report.explorer.lens import find_group_lens, find_point_lens
 from basinscope.report.explorer.neighbors import extend_cluster_layout, find_page_neighbors
 from basinscope.report.explorer.points import PagePoints
+from basinscope.report.explorer.scores import encode_fit_scores
 from basinscope.report.saved_results import get_activation_key, has_parameters
-from basinscope.store.directions import find_direction
+from basinscope.store.fits import Fit
 from basinscope.store.reader import StoreReader
 from basinscope.store.schema.manifest import ActivationKey
 
-MAX_DIRECTIONS = 8
 _MAX_TRAJECTORIES = 300
 
 
@@ -41,6 +39,7 @@ class LayerEncoder:
     """The results of the embedded cluster columns. The first for a layer gives its t-SNE layout."""
     basin_spaces: Mapping[ActivationKey, str]
     """The space of the current basins that color an array. The default is raw."""
+    fits: Sequence[Fit]
     space: str | None
     seed: int
 
@@ -69,7 +68,7 @@ class LayerEncoder:
             "tsneCount": tsne_count,
             "basins": basins and self._encode_basins(basin_dataset, basins, layouts["pca"]),
             "outlierCount": len(dataset.outlier_indices),
-            "scores": self._encode_scores(dataset),
+            "scores": encode_fit_scores(self.points, self.fits, key, dataset.is_inlier[self.points.indices]),
             "neighbors": {"indices": encode_array(neighbors), "space": neighbor_dataset.space, "isExact": is_exact},
             "lens": find_point_lens(self._own_results, key, self.points.ids),
             "trajectories": self._encode_trajectories(dataset, project) if key.site == "resid" else [],
@@ -82,15 +81,6 @@ class LayerEncoder:
     def _encode_values(self, dataset: Dataset, values: np.ndarray) -> dict[str, str]:
         """Encode one value or row for each point of the full dataset, by column and with NaN for outliers."""
         return encode_array(np.where(dataset.is_inlier, values.T, np.nan)[..., self.points.indices])
-
-    def _encode_scores(self, dataset: Dataset) -> list[dict[str, Any]]:
-        scores, site = [], dataset.activation_key.site
-        for name in self.store.catalog.list_direction_names()[:MAX_DIRECTIONS]:
-            with suppress(InputError):  # the direction is outdated, or has no vector at this layer and site
-                unit_vector = find_direction(self.store, name, site).get_unit_vector(dataset.layer)
-                values = dataset.full_dataset.map_points(unit_vector.__rmatmul__)
-                scores.append({"name": name, "values": self._encode_values(dataset, values)})
-        return scores
 
     def _encode_basins(self, dataset: Dataset, basins: Groups, coordinates: np.ndarray) -> dict[str, Any]:
         keywords: list[list[str]] = []

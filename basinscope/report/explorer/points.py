@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_left
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -32,6 +33,7 @@ class PagePoints:
     """One row per point, indexed by the row of its prompt in the store."""
     indices: np.ndarray
     """The index of each point in a layer's full dataset."""
+    are_tokens: bool
 
     @classmethod
     def from_store(cls, store: StoreReader, keys: list[ActivationKey]) -> PagePoints:
@@ -41,7 +43,7 @@ class PagePoints:
         fraction = min(MAX_POINTS / len(table), MAX_TEXT_LENGTH / max(1, text_length))
         rows = rows[slice_evenly(len(rows), max(1, int(len(rows) * fraction)))]
         indices = np.flatnonzero(table.index.isin(rows))
-        return cls(store, rows, table.iloc[indices], indices)
+        return cls(store, rows, table.iloc[indices], indices, keys[0].tokens == "all")
 
     @cached_property
     def ids(self) -> pd.Index:
@@ -69,10 +71,10 @@ class PagePoints:
         rows, spans = self.prompt_rows.tolist(), []
         marked_texts = self.store.read_marked_texts(choice, rows, tokens)
         for row, (text, start, stop) in zip(rows, marked_texts, strict=True):
-            ranges = [(start, stop) if stop else (-1, -1)]
             if choice == "all":
-                ranges = [tokens.get_character_range(range(n, n + 1), row) for n in tokens.get_range(choice, row)]
-            spans += _convert_to_utf16(text, ranges)
+                spans += self.find_token_ranges(row, tokens.get_range(choice, row))
+            else:
+                spans += _convert_to_utf16(text, [(start, stop) if stop else (-1, -1)])
         starts, ends = np.array(spans).T
         wrappers = _encode_wrappers(self.prompts["text"].tolist(), [marked.text for marked in marked_texts])
         return {
@@ -81,6 +83,12 @@ class PagePoints:
             "ends": encode_array(ends),
             "isMean": is_mean_choice(choice),
         }
+
+    def find_token_ranges(self, row: int, positions: Iterable[int]) -> list[tuple[int, int]]:
+        """Return the characters of each token in the text that the model was given, in UTF-16 code units."""
+        tokens = self._tokens or self.store.tokens
+        ranges = [tokens.get_character_range(range(position, position + 1), row) for position in positions]
+        return _convert_to_utf16(tokens.text[row], ranges)
 
     def read_texts(self, token_choice: str, rows: np.ndarray, ids: np.ndarray) -> list[str]:
         """Return the text of each of a dataset's points: that of its prompt, or for `all` that of its token."""
