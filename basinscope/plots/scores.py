@@ -70,18 +70,24 @@ def _draw_histograms(axes: Axes, rows: pd.DataFrame, result: Result) -> None:
 
 
 def _draw_turns(axes: Axes, rows: pd.DataFrame, threshold: float | None) -> None:
-    """A turn with a row for each token has the highest of their scores."""
+    """A turn with a row for each token has the highest of their scores. A few conversations are named."""
     scores = rows.groupby(["conversation", "turn"])["score"].max()
     conversations = scores.index.unique("conversation")
-    drawn = conversations[slice_evenly(len(conversations), _MAX_CONVERSATIONS)]
-    for conversation in drawn:
-        axes.plot(scores[conversation], color=GRAY, linewidth=0.7, marker=".", markersize=3)
-    mean_style: dict[str, Any] = {"color": COLORS[0], "linestyle": "-", "marker": "o"}
-    axes.plot(scores.groupby("turn").mean(), **mean_style)
-    entries = [
-        ("mean", mean_style),
-        (f"{len(drawn):,} of {len(conversations):,} conversations", {"color": GRAY, "linestyle": "-"}),
-    ]
+    entries: list[tuple[str, dict[str, Any]]] = []
+    if len(conversations) <= _MAX_CLASSES:
+        for conversation, color in zip(conversations, COLORS, strict=False):
+            entries.append((str(conversation), {"color": color, "linestyle": "-", "marker": "o"}))
+            axes.plot(scores[conversation], **entries[-1][1])
+    else:
+        drawn = conversations[slice_evenly(len(conversations), _MAX_CONVERSATIONS)]
+        for conversation in drawn:
+            axes.plot(scores[conversation], color=GRAY, linewidth=0.7, marker=".", markersize=3)
+        mean_style: dict[str, Any] = {"color": COLORS[0], "linestyle": "-", "marker": "o"}
+        axes.plot(scores.groupby("turn").mean(), **mean_style)
+        entries += [
+            ("mean", mean_style),
+            (f"{len(drawn):,} of {len(conversations):,} conversations", {"color": GRAY, "linestyle": "-"}),
+        ]
     if threshold is not None:
         axes.axhline(threshold, **_THRESHOLD_STYLE)
     axes.set(title="By turn", xlabel="turn", ylabel="score")

@@ -121,6 +121,11 @@ def test_exported_monitor_scores_prompts_and_tokens(monitor, tmp_path, cli):
     pooled, expected = basinscope.analyze_score(path, file, pool="max"), [decide(each).max() for each in tokens]
     np.testing.assert_allclose(pooled.rows["score"], expected, atol=1e-4)
     assert pooled.rows["flagged"].tolist() == (np.array(expected) > fit.summary["max_threshold"]).tolist()
+    assert (pooled.rows["label"] == summary["toward"]).tolist() == pooled.rows["flagged"].tolist()
+    assert pooled.summary["accuracy"] == pytest.approx(balanced_accuracy_score(is_positive, pooled.rows["flagged"]))
+    two = basinscope.analyze_score(path, file, where=[f"id={row}" for row in range(8)])
+    legend = two.plot().subfigs[0].axes[1].get_legend()
+    assert [text.get_text() for text in legend.get_texts()] == two.rows["conversation"].unique().tolist()
     histogram, turns = pooled.plot().subfigs[0].axes
     assert histogram.lines[0].get_xdata()[0] == fit.summary["max_threshold"]
     np.testing.assert_allclose(turns.lines[-2].get_ydata(), np.reshape(expected, (-1, 4)).mean(axis=0), atol=1e-4)

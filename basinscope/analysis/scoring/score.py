@@ -83,8 +83,9 @@ def analyze_score(
     -------
     Result
         One row per layer and prompt, with the columns `layer`, `id` and `score`. Classes and clusters add `label`, a
-        threshold adds `flagged`, and true labels add `actual`. Tokens add `position` and `token`, or with `pool`,
-        `max_position` and `max_token`. With true labels, the summary has `recall`, `false_positives` and `by_length`.
+        threshold adds `flagged` and decides between two classes, and true labels add `actual`. Tokens add `position`
+        and `token`, or with `pool`, `max_position` and `max_token`. With true labels, the summary has `recall`,
+        `false_positives` and `by_length`.
 
     Examples
     --------
@@ -153,6 +154,10 @@ def _compute_scores(
             scores = scores.assign(label=pd.array(scorer.label_names, dtype="str").take(labels, allow_fill=True))
         if threshold is not None:
             scores = scores.assign(flagged=scores["score"].to_numpy(float) > threshold)
+            if len(others := [name for name in settings.classes if name != settings.toward]) == 1:
+                # The threshold replaces the boundary at 0, which most prompts' highest token exceeds.
+                labels_by_flag = scores["flagged"].map({True: settings.toward, False: others[0]})
+                scores = scores.assign(label=labels_by_flag.where(scores["score"].notna()))
         return scores if actual is None else scores.assign(actual=actual.reindex(scores["row"]).to_numpy())
 
     by_prompt = describe_rows(by_prompt)
