@@ -57,6 +57,7 @@ def manual_model(tmp_path_factory):
         ["README.md"],
         ["docs/guides/explore.md"],
         ["docs/guides/probe.md", "docs/guides/intervene.md"],
+        ["docs/guides/monitor.md"],
         ["docs/guides/share.md"],
         ["docs/capture.md", "docs/clusters.md", "docs/report.md"],
         ["docs/sites.md"],
