@@ -40,9 +40,8 @@ def draw_predictions(axes: Axes, actual: np.ndarray, predicted: np.ndarray, colu
     points = points[np.isfinite(points).all(axis=1)]
     bounds, name = [points.min(), points.max()], escape_control_characters(column, 30)
     axes.plot(bounds, bounds, color=GRAY, linewidth=1)
-    axes.scatter(
-        *points[slice_evenly(len(points), _MAX_POINTS)].T, s=10, color=COLORS[0], alpha=0.6, linewidths=0, zorder=3
-    )
+    x, y = points[slice_evenly(len(points), _MAX_POINTS)].T
+    axes.scatter(x, y, s=10, color=COLORS[0], alpha=0.6, linewidths=0, zorder=3)
     axes.set(xlabel=f"actual {name}", ylabel=f"predicted {name}")
 
 

@@ -26,7 +26,7 @@ def compute_threshold(negative_scores: np.ndarray, fpr: float) -> float:
 
 def select_calibration_labels(prompts: pd.DataFrame, parameters: dict[str, Any]) -> pd.Series:
     """The labels of the selected prompts that meet `calibrate` and have one, indexed by row."""
-    rows = np.intersect1d(*(select_rows(prompts, parameters[name]) for name in ("where", "calibrate")))
+    rows = np.intersect1d(select_rows(prompts, parameters["where"]), select_rows(prompts, parameters["calibrate"]))
     return read_labels(prompts[parameters["by"]].iloc[rows]).dropna()
 
 

@@ -307,7 +307,7 @@ def _probe_layers(
                 f"{part.summary['layer']}.{part.rows['head'].iloc[0]}" for part in [best, *others][:_TOP_HEAD_COUNT]
             ],
         }
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     # The weights of many classes are large, so only those of the best layer are kept.
     for part in [] if head_count else results if len(best.summary.get("classes", ())) <= 2 else [best]:
         names = part.arrays.keys() & {"direction", *ESTIMATOR_ARRAYS}
@@ -371,7 +371,7 @@ def _probe_layer(dataset: Dataset, vectors: np.ndarray, tasks: dict[str, ProbeTa
     for train_name, task in tasks.items():
         points = FullDataset(dataset.prompts.iloc[task.rows], dataset.rows[task.rows], vectors[task.rows])
         removal = None if remove is None else Removal.create(points, remove)
-        validation = task.cross_validate(points.vectors, removal and removal.compute_residuals)
+        validation = task.cross_validate(points.vectors, removal.compute_residuals if removal else None)
         records += [{"train": train_name, **record} for record in task.evaluate(validation, dataset.rows)]
         notes += removal.describe() if removal else []
         if len(tasks) == 1:

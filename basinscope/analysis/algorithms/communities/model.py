@@ -74,7 +74,7 @@ class NoveltyModel:
     def fit(cls, vectors: Points, labels: np.ndarray, space: str) -> NoveltyModel:
         scaling = fit_space_transform("standardized" if space == "whitened" else space, vectors)
         labels = np.unique(labels, return_inverse=True)[1]
-        averaging = build_averaging_matrix(labels, labels.max() + 1).astype(np.float32)
+        averaging = build_averaging_matrix(labels, int(labels.max()) + 1).astype(np.float32)
         return cls(scaling, to_dense(averaging @ scaling(vectors)))
 
     def compute_distances(self, vectors: Points) -> np.ndarray:
