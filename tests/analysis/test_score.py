@@ -122,7 +122,7 @@ def test_exported_monitor_scores_prompts_and_tokens(monitor, tmp_path, cli):
     np.testing.assert_allclose(pooled.rows["score"], expected, atol=1e-4)
     assert pooled.rows["flagged"].tolist() == (np.array(expected) > fit.summary["max_threshold"]).tolist()
     assert (pooled.rows["label"] == summary["toward"]).tolist() == pooled.rows["flagged"].tolist()
-    assert pooled.summary["accuracy"] == pytest.approx(balanced_accuracy_score(is_positive, pooled.rows["flagged"]))
+    assert summary["accuracy"] == pytest.approx(balanced_accuracy_score(is_positive, is_flagged))
     two = basinscope.analyze_score(path, file, where=[f"id={row}" for row in range(8)])
     legend = two.plot().subfigs[0].axes[1].get_legend()
     assert [text.get_text() for text in legend.get_texts()] == two.rows["conversation"].unique().tolist()
