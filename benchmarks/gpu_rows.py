@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
 
 import basinscope
-from basinscope.model.devices import release_memory
+from basinscope.model.devices import release_memory, use_ieee_float32
 from basinscope.model.edits import AddEdit
 from basinscope.model.engine import Engine
 from basinscope.model.engine.self_check import TOLERANCE
@@ -33,7 +33,9 @@ _PEER_TOKEN_BUDGET = 8_192
 _ACTIVATION_BYTES = 6 << 30
 _CAPTURE_SECONDS, _PEER_SECONDS = 2.5, 1
 """The size of a capture and of its peer's sample, as their time at the card's sustained matrix throughput."""
-_CHECKED_PROMPTS = 128
+_CHECKED_TOKENS = 1_000
+_MAX_ERROR_RATIO = 1.5
+"""A capture's error against float32 may be this multiple of the peer's. Both grow with the depth."""
 _DECODED_COEFFICIENTS, _NEW_TOKENS, _SWEEP_COEFFICIENTS, _ACTIVE_FEATURES = 16, 30, 32, 60
 
 _GEMMA_OPTIONS = {"num_key_value_heads": 16, "head_dim": 128, "query_pre_attn_scalar": 168, "sliding_window": 1_024}
@@ -104,11 +106,13 @@ def compute_error(actual: np.ndarray, expected: np.ndarray) -> float:
     return float(np.sqrt(np.square(actual - expected).sum(axes) / np.square(expected).sum(axes)).max())
 
 
-def capture_with_hooks(network: Any, prompts: list[list[int]]) -> tuple[torch.Tensor, np.ndarray]:
+def capture_with_hooks(
+    network: Any, prompts: list[list[int]], dtype: torch.dtype = DTYPE
+) -> tuple[torch.Tensor, np.ndarray]:
     """The peer: batches by a token budget, right padding with no mask, no output head, no sync and no store."""
     blocks, order = network.model.layers, np.argsort([-len(prompt) for prompt in prompts], kind="stable").tolist()
     shape = len(prompts), len(blocks), network.config.hidden_size
-    states, gathered, start = torch.empty(shape, dtype=DTYPE, pin_memory=DEVICE == "cuda"), [], 0
+    states, gathered, start = torch.empty(shape, dtype=dtype, pin_memory=DEVICE == "cuda"), [], 0
 
     def copy_to_device(values: list) -> torch.Tensor:
         return torch.tensor(values, pin_memory=DEVICE == "cuda").to(DEVICE, non_blocking=True)
@@ -125,6 +129,23 @@ def capture_with_hooks(network: Any, prompts: list[list[int]]) -> tuple[torch.Te
     for handle in handles:
         handle.remove()
     return states, np.argsort(order)
+
+
+def copy_network(network: Any) -> Any:
+    """The copy shares the weights."""
+    return copy.deepcopy(network, {id(weight): weight for weight in network.parameters()})
+
+
+def compute_float32_states(network: Any, prompts: list[list[int]]) -> np.ndarray:
+    """The reference: `[layers, prompts, width]` at the last token, from float32 arithmetic on the same weights."""
+    reference = copy_network(network)
+    for module in reference.model.layers.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.forward = lambda hidden, weight=module.weight: hidden @ weight.float().T
+    reference.model.embed_tokens.register_forward_hook(lambda *args: args[2].float())
+    with use_ieee_float32():
+        states, order = time_call(lambda: capture_with_hooks(reference, prompts, torch.float32), warm_up=False).output
+    return states[order].numpy().swapaxes(0, 1)
 
 
 def generate_with_hook(network: Any, prompt: list[int], layer: int, vectors: np.ndarray) -> list[list[int]]:
@@ -170,8 +191,10 @@ def select_first_logits(logits: torch.Tensor, _: object = None) -> torch.Tensor:
 
 def create_row(seconds: float, peer_seconds: float, error: float, tolerance: float) -> dict[str, object]:
     if not error <= tolerance:
-        raise ValueError(f"The output differs from the peer's by {error:.3g}, above the tolerance {tolerance:.3g}.")
-    return {"seconds": seconds, "peer": peer_seconds, "ratio": peer_seconds / seconds, "error": error}
+        raise ValueError(
+            f"The output differs from the expected one by {error:.3g}, above the tolerance {tolerance:.3g}."
+        )
+    return {"seconds": seconds, "peer": peer_seconds, "ratio": peer_seconds / seconds, "error": float(error)}
 
 
 class ModelBenchmark:
@@ -196,8 +219,7 @@ class ModelBenchmark:
 
     def _get_model(self, mode: str) -> Any:
         if mode not in self._models:
-            weights = {id(weight): weight for weight in self._network.parameters()}
-            engine = Engine(copy.deepcopy(self._network, weights))
+            engine = Engine(copy_network(self._network))
             if mode == "compiled":
                 print(f"Compilation: {time_call(engine.compile_blocks, warm_up=False).seconds:.0f} s", flush=True)
             self._models[mode] = wrap_as_model(engine, self._directory.name)
@@ -226,14 +248,17 @@ class ModelBenchmark:
             fraction = _PEER_SECONDS * self._tokens_per_second / sum(map(len, prompts))
             sample = prompts[: max(2, int(fraction * len(prompts)))]
             (states, order), seconds = time_call(lambda: capture_with_hooks(self._network, sample), warm_up=False)
-            checked = states[order[:_CHECKED_PROMPTS]].float().numpy().swapaxes(0, 1)
-            return Timing(checked, seconds * len(prompts) / len(sample))
+            checked = sample[: max(1, _CHECKED_TOKENS // len(sample[0]))]
+            expected = compute_float32_states(self._network, checked)
+            error = compute_error(states[order[: len(checked)]].float().numpy().swapaxes(0, 1), expected)
+            return Timing((expected, error), seconds * len(prompts) / len(sample))
 
-        peer = self._get_peer(work, run_peer)
-        actual, seconds = time_capture(model, prompts, peer.output.shape[1])
+        (expected, peer_error), peer_seconds = self._get_peer(work, run_peer)
+        actual, seconds = time_capture(model, prompts, expected.shape[1])
         rate = count_distinct_tokens(prompts) / seconds
-        row = create_row(seconds, peer.seconds, compute_error(actual, peer.output), TOLERANCE[DTYPE])
-        return row | {"tokens/s": rate, "of matmul": rate / self._tokens_per_second}
+        tolerance = max(_MAX_ERROR_RATIO * peer_error, TOLERANCE[torch.float32])
+        row = create_row(seconds, peer_seconds, compute_error(actual, expected), tolerance)
+        return row | {"peer's error": peer_error, "tokens/s": rate, "of matmul": rate / self._tokens_per_second}
 
     @cached_property
     def _steering(self) -> tuple[list[int], int, np.ndarray]:

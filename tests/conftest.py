@@ -26,6 +26,8 @@ hypothesis.settings.register_profile(
     suppress_health_check=hypothesis.HealthCheck,
 )
 hypothesis.settings.load_profile("seeded")
+# For a tiny model, compiling oneDNN's kernels takes far longer than running them, and tests repeat the same shapes.
+os.environ.update(ONEDNN_PRIMITIVE_CACHE_CAPACITY="512", LRU_CACHE_CAPACITY="512")
 
 
 def pytest_itemcollected(item):

@@ -126,8 +126,9 @@ def _check_onednn() -> None:
     """Raise unless torch's private oneDNN operators exist and agree with `linear`, in both weight layouts."""
     # oneDNN, and torch's wrapper of it, cache a kernel for each matrix shape, up to 1,024 of about a megabyte each.
     # Every pass has its own number of rows, so memory would grow with the prompts. Both read these on first use.
+    # A shape takes several entries, and a decoding step that exceeds the capacity compiles every kernel again.
     for name in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
-        os.environ.setdefault(name, "8")
+        os.environ.setdefault(name, "32")
     weight = torch.linspace(-1, 1, 64).view(8, 8)
     layer = X86Linear(weight, weight[0])
     for packed in True, False:
