@@ -88,7 +88,7 @@ Directions = Annotated[
 ByColumn = Annotated[str | None, Option("--by", metavar="COLUMN", help="Group by this column, not by basin.")]
 GroupColumn = Annotated[str | None, Option(metavar="COLUMN", help="The column of group labels.", show_default="group")]
 KeepOutliers = Annotated[
-    bool, Option("--keep-outliers", help="Also fit on rows whose norm is over 10 times the median.")
+    bool, Option("--keep-outliers", help="Also fit on first tokens, and on rare rows of over 10 times the median norm.")
 ]
 Raw = Annotated[bool, Option("--raw", help="Do not apply the store's chat template and --template.")]
 NewTokens = Annotated[int, Option("--max-new-tokens", help="The maximum number of tokens to decode.")]

@@ -28,7 +28,7 @@ max_points
 remove
     Regress this column out of the vectors first: its value if it is numeric, and otherwise its one-hot code.
 keep_outliers
-    Also fit on rows whose norm exceeds 10 times the median.
+    Also fit on first tokens, and on rare rows whose norm exceeds 10 times the median.
 seed
     The seed of every random choice.
 by
