@@ -9,12 +9,21 @@ import xxhash
 
 HashAlgorithm = Literal["sha256", "xxh3_128"]
 _HASH_FUNCTIONS: dict[HashAlgorithm, Any] = {"sha256": hashlib.sha256, "xxh3_128": xxhash.xxh3_128}
+_WIDENED_BLOCK_VALUES = 1 << 16  # fits in the L2 cache
 
 
 def compute_checksum(value: Any, algorithm: HashAlgorithm = "sha256") -> str:
-    """The hash of a numeric array's little-endian bytes, or of the canonical JSON of anything else."""
+    """The hash of a numeric array's little-endian bytes, or of the canonical JSON of anything else.
+
+    Half precision is hashed as the float32 that a store holds.
+    """
     hash_function = _HASH_FUNCTIONS[algorithm]
     if isinstance(value, np.ndarray):
+        if value.dtype.name in ("float16", "bfloat16"):
+            digest, values = hash_function(), value.ravel()
+            for start in range(0, len(values), _WIDENED_BLOCK_VALUES):
+                digest.update(values[start : start + _WIDENED_BLOCK_VALUES].astype("<f4").data)
+            return digest.hexdigest()
         if value.dtype.kind in "fi":
             return hash_function(np.ascontiguousarray(value, value.dtype.newbyteorder("<")).data).hexdigest()
         value = value.tolist()

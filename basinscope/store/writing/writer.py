@@ -54,13 +54,11 @@ class WindowSlot:
             (spec, span), values = self.targets[key], arrays[key]()
             if values.shape != (shape := (len(span), *spec.shape[1:])):
                 raise BasinscopeError(f"Window {self.window} of {key.path} has shape {values.shape}, not {shape}.")
-            # Half precision is stored as float32. The container encodes it faster from the narrow values.
-            stored_values = values.astype(np.float32, copy=False) if spec.dtype == "float32" else values
-            if isinstance(key, ActivationKey) and not np.isfinite(stored_values).all():
+            # Half precision comes only from the engine, which has checked it on the device.
+            if isinstance(key, ActivationKey) and values.itemsize > 2 and not np.isfinite(values).all():
                 raise BasinscopeError(f"Window {self.window} of {key.path} has values that are not finite.")
-            checksum = compute_checksum(stored_values, self.window_hash)
             container.write(spec, span.start, values)
-            return key.path, (self.prompt_count, checksum)
+            return key.path, (self.prompt_count, compute_checksum(values, self.window_hash))
 
         return map_function(write_array, self.targets)
 
