@@ -120,7 +120,7 @@ def test_a_pair_or_a_group_of_outliers_is_rejected(stores):
 @pytest.mark.slow
 def test_the_report_lists_outliers(stores, tmp_path):
     notes = basinscope.write_report(stores[0], tmp_path / "page.html").summary["notes"]
-    assert notes == ["The map omits outliers: 3 at layer 1. analyze basins lists them."]
+    assert notes == ["The map omits outliers: 3 at layer 1. Color by basin to list them."]
 
 
 def test_first_tokens_are_outliers_of_tokens_all(tmp_path, prompts, llama):
