@@ -64,6 +64,13 @@ def _check_scores(axes, rows, summary):
     assert sum(get_bar_heights(axes[0])) == (rows["side"] != "outlier").sum() > 0
 
 
+def _check_score(axes, rows, summary):
+    bars, scores = [bar for bar in axes[0].patches if bar.get_height()], rows["score"].dropna()
+    assert sum(get_bar_heights(axes[0])) == len(scores) > 0
+    edges = min(bar.get_x() for bar in bars), max(bar.get_x() + bar.get_width() for bar in bars)
+    np.testing.assert_allclose(edges, [scores.min(), scores.max()], rtol=1e-5)
+
+
 def _check_basins(axes, rows, summary):
     assert len(get_scatter_points(axes[0])) == _count_fitted_points(summary)
     sizes = sorted((basin["size"] for basin in summary["each_basin"]), reverse=True)[:13]
@@ -242,6 +249,7 @@ _CHECKS = {
     "plane": _check_plane,
     "probe": _check_probe,
     "projection": _check_projection,
+    "score": _check_score,
     "scores": _check_scores,
     "swap": _check_curves,
     "sweep": _check_curves,
