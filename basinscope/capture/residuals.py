@@ -27,8 +27,8 @@ from basinscope.core.layers import LayerChoice, Site, format_layers
 from basinscope.core.outputs import check_output_paths
 from basinscope.core.progress import track_progress
 from basinscope.core.result import Result
-from basinscope.core.types import Dtype, ModelSource
-from basinscope.model import AdapterSource
+from basinscope.core.types import Dtype
+from basinscope.model import AdapterSource, ModelSource
 from basinscope.model.formatting import PromptFormat
 from basinscope.prompts.fields import uses_legacy_rendering
 from basinscope.prompts.selection import RowCondition

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from basinscope.capture.reading import compute_windows
 from basinscope.core.cluster import LIBRARY_MEMORY_BYTES, Cluster, current_cluster, get_worker_resource
 from basinscope.core.errors import BasinscopeError
-from basinscope.core.types import Dtype, ModelSource
-from basinscope.model import AdapterSource, load_model
+from basinscope.core.types import Dtype
+from basinscope.model import AdapterSource, ModelSource, load_model
 from basinscope.store.schema.manifest import GenerationSpec
 from basinscope.store.schema.tokens import TokenTable
 from basinscope.store.writing.writer import WindowArrays, WindowRequest

@@ -1,13 +1,6 @@
 """Types of the parameters that several public functions and commands share."""
 
-import os
-from typing import TYPE_CHECKING, Literal
-
-if TYPE_CHECKING:
-    from basinscope.model.loading import Model
-
-# A `type` alias is evaluated lazily, so `inspect.signature` works without importing torch.
-type ModelSource = str | os.PathLike[str] | Model
+from typing import Literal
 
 ClusteringMethod = Literal["dbscan", "hdbscan"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]

@@ -5,21 +5,18 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 
-from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError, require_at_least
 from basinscope.core.layers import Layer, LayerChoice
 from basinscope.core.methods import Method
 from basinscope.core.result import Result
-from basinscope.core.types import Dtype, ModelSource
 from basinscope.injection.metrics import to_text_list
-from basinscope.injection.session import InjectionSession
+from basinscope.injection.session import InjectionSession, ModelOptions, document_injection
 from basinscope.injection.session_sae import SessionSae
-from basinscope.model import AdapterSource
 from basinscope.model.requests import Request
 from basinscope.store.directions import DirectionSource, find_direction
 from basinscope.store.opening import StoreLike
@@ -39,7 +36,7 @@ AblationCondition = tuple[list[int], float]
 """Feature indices, and the value that they are set to."""
 
 
-@document_parameters
+@document_injection
 def inject_ablate(
     store: StoreLike,
     sae: str | os.PathLike[str],
@@ -54,13 +51,7 @@ def inject_ablate(
     max_new_tokens: int = 30,
     raw: bool = False,
     allow_other_model: bool = False,
-    model: ModelSource | None = None,
-    revision: str | None = None,
-    adapter: AdapterSource | None = None,
-    device: str = "auto",
-    dtype: Dtype = "auto",
-    trust_remote_code: bool = False,
-    progress: bool = False,
+    **model_options: Unpack[ModelOptions],
 ) -> Result:
     """Set SAE features to a value after the first token, and measure the last token's score along a direction.
 
@@ -99,7 +90,7 @@ def inject_ablate(
     require_at_least("--max-new-tokens", max_new_tokens, 0)
     if not texts or not clamp_values or not all(map(math.isfinite, clamp_values)):
         raise InputError("Pass at least one --prompt, and only finite numbers as --value.")
-    session = InjectionSession(store, model, revision, device, dtype, trust_remote_code, progress, adapter)
+    session = InjectionSession(store, **model_options)
     files = (session_sae := SessionSae(session, sae, allow_other_model)).files
     if invalid := [feature for feature in feature_indices if not 0 <= feature < files.features]:
         raise InputError(f"Feature {invalid[0]} is out of range: SAE {files.name!r} has 0 to {files.features - 1}.")

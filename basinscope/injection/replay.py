@@ -9,7 +9,7 @@ from basinscope.core.errors import BasinscopeError, InputError
 from basinscope.core.hook_point import SITE_COMPONENTS
 from basinscope.core.hub import format_model_name
 from basinscope.core.layers import format_layers
-from basinscope.core.types import ModelSource
+from basinscope.model import ModelSource
 from basinscope.model.requests import Request
 from basinscope.store.reader import StoreReader
 from basinscope.store.schema.manifest import ActivationKey, GenerationKey

@@ -6,17 +6,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
+from inspect import Parameter, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
+from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError
 from basinscope.core.hub import is_pinned_name
 from basinscope.core.progress import track_progress
 from basinscope.core.result import Result
-from basinscope.core.types import Dtype, ModelSource
+from basinscope.core.types import Dtype
 from basinscope.injection.model_identity import describe_model, get_description_key
 from basinscope.injection.replay import check_model, is_imported, measure_replay_error, resolve_model
-from basinscope.model import AdapterSource, load_model
+from basinscope.model import AdapterSource, ModelSource, load_model
 from basinscope.model.chat_template import Messages
 from basinscope.model.checkpoint import Repository
 from basinscope.model.formatting import PromptFormat, RowFormatter, create_renderer, encode_prompts
@@ -35,6 +37,26 @@ _TEXT_PLACEHOLDER = "basinscope7text7placeholder"
 _FORMAT_OPTIONS = ("chat", "system", "prefill", "chat_options", "bos")
 
 
+class ModelOptions(TypedDict, total=False):
+    """The keywords that every injection function passes to `InjectionSession`, which has their defaults."""
+
+    model: ModelSource | None
+    revision: str | None
+    adapter: AdapterSource | None
+    device: str
+    dtype: Dtype
+    trust_remote_code: bool
+    progress: bool
+
+
+def document_injection[F: Callable[..., Result]](function: F) -> F:
+    """`document_parameters` for a function that ends with `**model_options`, which its signature then lists by name."""
+    declared, session_parameters = signature(function), signature(InjectionSession).parameters
+    options = [session_parameters[name].replace(kind=Parameter.KEYWORD_ONLY) for name in ModelOptions.__annotations__]
+    vars(function)["__signature__"] = declared.replace(parameters=[*list(declared.parameters.values())[:-1], *options])
+    return document_parameters(function)
+
+
 class InjectionSession:
     """Opens the store at once, and the model on first use, so that a cached result needs no torch."""
 
@@ -42,12 +64,13 @@ class InjectionSession:
         self,
         store: StoreLike,
         model: ModelSource | None = None,
+        *,
         revision: str | None = None,
+        adapter: AdapterSource | None = None,
         device: str = "auto",
         dtype: Dtype = "auto",
         trust_remote_code: bool = False,
         progress: bool = False,
-        adapter: AdapterSource | None = None,
     ) -> None:
         self.store, self.show_progress = open_store(store), progress
         self._model_source, self._revision, self._adapter = model, revision, adapter

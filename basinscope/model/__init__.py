@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 # A `type` alias is evaluated lazily, so `inspect.signature` works without importing torch.
 type LoadedModel = Model
+type ModelSource = str | os.PathLike[str] | Model
 type AdapterSource = str | os.PathLike[str]
 
 

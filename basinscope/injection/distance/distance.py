@@ -3,27 +3,25 @@
 import math
 from dataclasses import dataclass
 from itertools import batched
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 
 from basinscope.analysis.algorithms.sampling import create_rng
-from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError, require_at_least
 from basinscope.core.layers import LayerChoice
 from basinscope.core.methods import Method
 from basinscope.core.progress import track_progress
 from basinscope.core.result import Result
-from basinscope.core.types import Dtype, MetricName, ModelSource, ReadLocation
+from basinscope.core.types import MetricName, ReadLocation
 from basinscope.injection.distance.objective import Objective
 from basinscope.injection.distance.search import confirm_crossings, find_nearest_crossings
 from basinscope.injection.metrics import MetricSpec, MetricThreshold, TokenTexts
-from basinscope.injection.session import InjectionSession
+from basinscope.injection.session import InjectionSession, ModelOptions, document_injection
 from basinscope.injection.steering.experiment import SteeringExperiment
 from basinscope.injection.steering.prompts import SteeringPrompts, Texts
 from basinscope.injection.steering.trials import TrialRunner
-from basinscope.model import AdapterSource
 from basinscope.model.edits import AddEdit
 from basinscope.model.requests import Request
 from basinscope.prompts.selection import RowCondition
@@ -48,7 +46,7 @@ _MAX_SAVED_VALUES = 2**21
 _TOP_TOKEN_COUNT = 5
 
 
-@document_parameters
+@document_injection
 def inject_distance(
     store: StoreLike,
     prompts: Texts = None,
@@ -70,13 +68,7 @@ def inject_distance(
     raw: bool = False,
     read_at: ReadLocation = "output",
     relative: bool = False,
-    model: ModelSource | None = None,
-    revision: str | None = None,
-    adapter: AdapterSource | None = None,
-    device: str = "auto",
-    dtype: Dtype = "auto",
-    trust_remote_code: bool = False,
-    progress: bool = False,
+    **model_options: Unpack[ModelOptions],
 ) -> Result:
     """Find the shortest perturbation of the last token's activation that crosses `below`, `above` or `fraction`.
 
@@ -117,7 +109,7 @@ def inject_distance(
         raise InputError("A metric threshold is required: pass --below, --above or --fraction.")
     if max_distance is not None and not 0 < max_distance < math.inf:
         raise InputError(f"--max-distance must be a finite number above 0, not {max_distance}.")
-    session = InjectionSession(store, model, revision, device, dtype, trust_remote_code, progress, adapter)
+    session = InjectionSession(store, **model_options)
     inputs = SteeringPrompts(session, prompts, prompt_file, text_column, where, raw)
     experiment = SteeringExperiment(inputs, MetricSpec(metric, target, against), read_at, relative)
     if direction is None:
@@ -130,7 +122,7 @@ def inject_distance(
     def compute() -> Result:
         grid, tables, perturbations = experiment.trials.build_grid(layers), [], []
         saves_perturbations = len(grid) * session.store.width <= _MAX_SAVED_VALUES
-        with track_progress("Searching", len(grid), progress) as progress_callback:
+        with track_progress("Searching", len(grid), session.show_progress) as progress_callback:
             # Sorting by prompt puts the layers of a prompt in one batch, where they share its unedited tokens.
             for batch in batched(order := np.argsort(grid.index, kind="stable"), _SEARCHES_PER_BATCH, strict=False):
                 rows, vectors = search.measure_rows(grid.iloc[list(batch)])

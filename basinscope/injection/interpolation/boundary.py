@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -14,11 +14,10 @@ from basinscope.analysis.data.dataset import Dataset
 from basinscope.analysis.data.pairs import sample_pairs, select_two_groups
 from basinscope.analysis.data.pipeline import load_dataset, merge_layer_results
 from basinscope.analysis.data.selection import Selection
-from basinscope.core.docstrings import document_parameters
 from basinscope.core.layers import LayerChoice
 from basinscope.core.methods import Method
 from basinscope.core.result import Result
-from basinscope.core.types import ClusteringMethod, Dtype, ModelSource
+from basinscope.core.types import ClusteringMethod
 from basinscope.injection.interpolation.comparison import PathComparison
 from basinscope.injection.interpolation.layer_widths import add_width_by_layer
 from basinscope.injection.interpolation.path_kinds import PathKind, PathSpec, list_statuses
@@ -30,8 +29,7 @@ from basinscope.injection.interpolation.paths import (
     measure_transitions,
     resolve_single_token_keys,
 )
-from basinscope.injection.session import InjectionSession
-from basinscope.model import AdapterSource
+from basinscope.injection.session import InjectionSession, ModelOptions, document_injection
 from basinscope.prompts.selection import RowCondition
 from basinscope.store.opening import StoreLike
 from basinscope.store.result_cache import get_or_compute_result
@@ -52,7 +50,7 @@ _MEDIAN_COLUMNS = "change", "midpoint", "width", "width_in_distance"
 _COMPARED_COLUMNS = ["matched_largest_step", "linear_largest_step", "output_distance", "linear_output_distance"]
 
 
-@document_parameters
+@document_injection
 def inject_boundary(
     store: StoreLike,
     *,
@@ -71,13 +69,7 @@ def inject_boundary(
     method: ClusteringMethod | None = None,
     basin_sample: Sequence[int] | None = None,
     keep_outliers: bool = False,
-    model: ModelSource | None = None,
-    revision: str | None = None,
-    adapter: AdapterSource | None = None,
-    device: str = "auto",
-    dtype: Dtype = "auto",
-    trust_remote_code: bool = False,
-    progress: bool = False,
+    **model_options: Unpack[ModelOptions],
 ) -> Result:
     """Measure the next token's transition on paths across two basins or groups, and on paths within them.
 
@@ -108,7 +100,7 @@ def inject_boundary(
     """
     alphas, path_spec = build_alpha_grid(steps), PathSpec(path, k)
     basin_options = BasinOptions(eps, min_samples, method, basin_sample)
-    session = InjectionSession(store, model, revision, device, dtype, trust_remote_code, progress, adapter)
+    session = InjectionSession(store, **model_options)
     comparison = None if path_spec.is_linear else PathComparison(session)
 
     def measure_layer(key: ActivationKey) -> Result:

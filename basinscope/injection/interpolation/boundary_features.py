@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -15,12 +15,11 @@ from basinscope.analysis.data.current_basins import BasinOptions, resolve_groups
 from basinscope.analysis.data.pairs import sample_pairs, select_two_groups
 from basinscope.analysis.data.pipeline import load_dataset
 from basinscope.analysis.data.selection import Selection
-from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError, require_at_least
 from basinscope.core.layers import Layer, LayerChoice
 from basinscope.core.methods import RELEASES_BEFORE_0_3, Method
 from basinscope.core.result import Result
-from basinscope.core.types import ClusteringMethod, Dtype, ModelSource
+from basinscope.core.types import ClusteringMethod
 from basinscope.injection.ablate import AblationExperiment, select_top_features
 from basinscope.injection.interpolation.feature_comparison import (
     CANDIDATES_PER_TOP_FEATURE,
@@ -39,9 +38,8 @@ from basinscope.injection.interpolation.paths import (
     measure_transitions,
     resolve_single_token_keys,
 )
-from basinscope.injection.session import InjectionSession
+from basinscope.injection.session import InjectionSession, ModelOptions, document_injection
 from basinscope.injection.session_sae import SessionSae
-from basinscope.model import AdapterSource
 from basinscope.store.directions import DirectionSource, find_direction
 from basinscope.store.opening import StoreLike
 from basinscope.store.result_cache import get_or_compute_result
@@ -71,7 +69,7 @@ ALIGNMENT = Method(
 _MAX_GROUP_SAMPLE = 500
 
 
-@document_parameters
+@document_injection
 def inject_walls(
     store: StoreLike,
     sae: str | os.PathLike[str],
@@ -88,13 +86,7 @@ def inject_walls(
     method: ClusteringMethod | None = None,
     basin_sample: Sequence[int] | None = None,
     keep_outliers: bool = False,
-    model: ModelSource | None = None,
-    revision: str | None = None,
-    adapter: AdapterSource | None = None,
-    device: str = "auto",
-    dtype: Dtype = "auto",
-    trust_remote_code: bool = False,
-    progress: bool = False,
+    **model_options: Unpack[ModelOptions],
 ) -> Result:
     """Measure how far ablating an SAE feature shifts the decision boundary between two basins or groups.
 
@@ -120,14 +112,14 @@ def inject_walls(
     --------
     >>> basinscope.inject_walls("run.zarr", "my-sae", by="group", between=["fact", "story"]).rows
     """
-    session = InjectionSession(store, model, revision, device, dtype, trust_remote_code, progress, adapter)
+    session = InjectionSession(store, **model_options)
     basin_options = BasinOptions(eps, min_samples, method, basin_sample)
     session_sae = SessionSae(session, sae, allow_other_model)
     experiment = _BoundaryExperiment(session_sae, by, between, top, count, seed, tokens, basin_options, keep_outliers)
     return experiment.get_result(WALLS, {}, experiment.measure_ablation_shifts)
 
 
-@document_parameters
+@document_injection
 def inject_alignment(
     store: StoreLike,
     sae: str | os.PathLike[str],
@@ -146,13 +138,7 @@ def inject_alignment(
     method: ClusteringMethod | None = None,
     basin_sample: Sequence[int] | None = None,
     keep_outliers: bool = False,
-    model: ModelSource | None = None,
-    revision: str | None = None,
-    adapter: AdapterSource | None = None,
-    device: str = "auto",
-    dtype: Dtype = "auto",
-    trust_remote_code: bool = False,
-    progress: bool = False,
+    **model_options: Unpack[ModelOptions],
 ) -> Result:
     """Test whether the features that ablation ranks highest switch on or off near the decision boundary more often.
 
@@ -179,7 +165,7 @@ def inject_alignment(
     --------
     >>> basinscope.inject_alignment("run.zarr", "my-sae", direction="doubt", by="group").summary["p_value"]
     """
-    session = InjectionSession(store, model, revision, device, dtype, trust_remote_code, progress, adapter)
+    session = InjectionSession(store, **model_options)
     basin_options = BasinOptions(eps, min_samples, method, basin_sample)
     session_sae = SessionSae(session, sae, allow_other_model)
     experiment = _BoundaryExperiment(session_sae, by, between, top, count, seed, tokens, basin_options, keep_outliers)

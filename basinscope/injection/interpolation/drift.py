@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import pandas as pd
@@ -15,20 +15,18 @@ from basinscope.analysis.data.dataset import Dataset
 from basinscope.analysis.data.pairs import sample_contrasting_pairs
 from basinscope.analysis.data.pipeline import load_dataset, merge_layer_results
 from basinscope.analysis.data.selection import Selection
-from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError, require_at_least
 from basinscope.core.layers import LayerChoice
 from basinscope.core.methods import Method
 from basinscope.core.result import Result
-from basinscope.core.types import ClusteringMethod, Dtype, ModelSource
+from basinscope.core.types import ClusteringMethod
 from basinscope.injection.interpolation.paths import (
     build_paths,
     find_pair_rows,
     measure_transitions,
     resolve_single_token_keys,
 )
-from basinscope.injection.session import InjectionSession
-from basinscope.model import AdapterSource
+from basinscope.injection.session import InjectionSession, ModelOptions, document_injection
 from basinscope.model.edits import ReplaceEdit
 from basinscope.model.requests import Request
 from basinscope.prompts.selection import parse_id_pairs
@@ -49,7 +47,7 @@ DRIFT = Method(
 _MAX_BASINS = 12
 
 
-@document_parameters
+@document_injection
 def inject_drift(
     store: StoreLike,
     pairs: Iterable[Sequence[object]] | None = None,
@@ -65,13 +63,7 @@ def inject_drift(
     method: ClusteringMethod | None = None,
     basin_sample: Sequence[int] | None = None,
     keep_outliers: bool = False,
-    model: ModelSource | None = None,
-    revision: str | None = None,
-    adapter: AdapterSource | None = None,
-    device: str = "auto",
-    dtype: Dtype = "auto",
-    trust_remote_code: bool = False,
-    progress: bool = False,
+    **model_options: Unpack[ModelOptions],
 ) -> Result:
     """Test whether basins attract: inject an activation, decode, and track its distance to each centroid.
 
@@ -100,7 +92,7 @@ def inject_drift(
     require_at_least("--steps", steps, 2)
     require_at_least("--draws", draws, 0)
     basin_options, given_pairs = BasinOptions(eps, min_samples, method, basin_sample), parse_id_pairs(pairs)
-    session = InjectionSession(store, model, revision, device, dtype, trust_remote_code, progress, adapter)
+    session = InjectionSession(store, **model_options)
 
     def measure_layer(key: ActivationKey) -> Result:
         dataset = load_dataset(session.store, Selection(key.layer, key.tokens, keep_outliers=keep_outliers))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -13,12 +13,11 @@ from basinscope.analysis.data.current_basins import BasinOptions, resolve_groups
 from basinscope.analysis.data.pairs import sample_contrasting_pairs
 from basinscope.analysis.data.pipeline import load_dataset, merge_layer_results
 from basinscope.analysis.data.selection import Selection
-from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import require_at_least
 from basinscope.core.layers import LayerChoice, get_layer_depth
 from basinscope.core.methods import Method
 from basinscope.core.result import Result
-from basinscope.core.types import ClusteringMethod, Dtype, ModelSource
+from basinscope.core.types import ClusteringMethod
 from basinscope.injection.interpolation.comparison import PathComparison
 from basinscope.injection.interpolation.layer_widths import add_width_by_layer
 from basinscope.injection.interpolation.path_kinds import PathKind, PathSpec, list_statuses
@@ -31,8 +30,7 @@ from basinscope.injection.interpolation.paths import (
     measure_transitions,
     resolve_single_token_keys,
 )
-from basinscope.injection.session import InjectionSession
-from basinscope.model import AdapterSource
+from basinscope.injection.session import InjectionSession, ModelOptions, document_injection
 from basinscope.model.requests import Request
 from basinscope.prompts.selection import parse_id_pairs
 from basinscope.store.opening import StoreLike
@@ -51,7 +49,7 @@ INTERPOLATION = Method(
 )
 
 
-@document_parameters
+@document_injection
 def inject_interpolate(
     store: StoreLike,
     pairs: Iterable[Sequence[object]] | None = None,
@@ -69,13 +67,7 @@ def inject_interpolate(
     method: ClusteringMethod | None = None,
     basin_sample: Sequence[int] | None = None,
     keep_outliers: bool = False,
-    model: ModelSource | None = None,
-    revision: str | None = None,
-    adapter: AdapterSource | None = None,
-    device: str = "auto",
-    dtype: Dtype = "auto",
-    trust_remote_code: bool = False,
-    progress: bool = False,
+    **model_options: Unpack[ModelOptions],
 ) -> Result:
     """Run prompt A with one token's activation moved along a path to B's, and decode greedily, for each pair and α.
 
@@ -109,7 +101,7 @@ def inject_interpolate(
     alphas, path_spec = build_alpha_grid(steps), PathSpec(path, k)
     require_at_least("--max-new-tokens", max_new_tokens, 1)
     basin_options, given_pairs = BasinOptions(eps, min_samples, method, basin_sample), parse_id_pairs(pairs)
-    session = InjectionSession(store, model, revision, device, dtype, trust_remote_code, progress, adapter)
+    session = InjectionSession(store, **model_options)
     comparison = PathComparison(session) if locate and not path_spec.is_linear else None
 
     keys = resolve_single_token_keys(session.store, layer, tokens)

@@ -3,26 +3,24 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
 
 from basinscope.analysis.data.pipeline import merge_layer_results
-from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError, format_choices
 from basinscope.core.layers import LayerChoice
 from basinscope.core.methods import Method
 from basinscope.core.progress import track_progress
 from basinscope.core.result import Result
-from basinscope.core.types import Dtype, ModelSource
 from basinscope.injection.interpolation.distributions import (
     compute_distributions,
     compute_total_variations,
     iterate_distributions,
 )
 from basinscope.injection.interpolation.paths import resolve_single_token_keys
-from basinscope.injection.session import InjectionSession
-from basinscope.model import AdapterSource
+from basinscope.injection.session import InjectionSession, ModelOptions, document_injection
 from basinscope.model.edits import ReplaceEdit
 from basinscope.model.requests import Request
 from basinscope.prompts.selection import find_rows_by_id
@@ -46,7 +44,7 @@ _MIN_RELATIVE_HEIGHT = 1e-4  # of the triangle, as a fraction of its longest sid
 _ROUNDING_ERROR = 1e-6  # of a float32 activation, as a fraction of its norm
 
 
-@document_parameters
+@document_injection
 def inject_plane(
     store: StoreLike,
     ids: Sequence[object],
@@ -55,13 +53,7 @@ def inject_plane(
     steps: int = 21,
     margin: float = 0.25,
     tokens: str | None = None,
-    model: ModelSource | None = None,
-    revision: str | None = None,
-    adapter: AdapterSource | None = None,
-    device: str = "auto",
-    dtype: Dtype = "auto",
-    trust_remote_code: bool = False,
-    progress: bool = False,
+    **model_options: Unpack[ModelOptions],
 ) -> Result:
     """Run prompt A with one token's activation replaced by A + u(B − A) + v(C − A), over a grid of u and v.
 
@@ -89,7 +81,7 @@ def inject_plane(
     if len(corner_ids) != 3 or len(set(corner_ids)) != 3:
         raise InputError(f"--ids takes three different prompt ids, not {ids!r}.")
     coordinates = _build_coordinates(steps, margin)
-    session = InjectionSession(store, model, revision, device, dtype, trust_remote_code, progress, adapter)
+    session = InjectionSession(store, **model_options)
     keys = resolve_single_token_keys(session.store, layer, tokens)
     corners = {key: _read_corners(session.store, key, corner_ids) for key in keys}  # validated before the model loads
 

@@ -2,22 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from itertools import batched
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 
-from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError, require_at_least
 from basinscope.core.layers import LayerChoice, Site
 from basinscope.core.methods import Method
 from basinscope.core.progress import track_progress
 from basinscope.core.result import Result
-from basinscope.core.types import Dtype, ModelSource
 from basinscope.injection.metrics import TokenTexts, resolve_token_ids, to_text_list
 from basinscope.injection.patching.lens_inputs import LensInput, select_centroids, select_directions, select_vectors
-from basinscope.injection.session import InjectionContext, InjectionSession
-from basinscope.model import AdapterSource
+from basinscope.injection.session import InjectionContext, InjectionSession, ModelOptions, document_injection
 from basinscope.model.edits import ReplaceEdit
 from basinscope.model.requests import LogitMetric, Request
 from basinscope.prompts.selection import RowCondition, parse_conditions
@@ -38,7 +35,7 @@ _MAX_ROWS = 2_000_000
 _VECTORS_PER_BATCH = 1_024
 
 
-@document_parameters
+@document_injection
 def inject_lens(
     store: StoreLike,
     *,
@@ -52,13 +49,7 @@ def inject_lens(
     site: Site | None = None,
     where: RowCondition | None = None,
     keep_outliers: bool = False,
-    model: ModelSource | None = None,
-    revision: str | None = None,
-    adapter: AdapterSource | None = None,
-    device: str = "auto",
-    dtype: Dtype = "auto",
-    trust_remote_code: bool = False,
-    progress: bool = False,
+    **model_options: Unpack[ModelOptions],
 ) -> Result:
     """Pass each stored vector, centroid or direction through the model's final norm and output head.
 
@@ -95,7 +86,7 @@ def inject_lens(
         raise InputError("--direction reads no stored vector, so it takes no --by, --where, --tokens or --site.")
     if reverse and direction is None:
         raise InputError("--reverse negates a direction. Pass --direction too.")
-    session = InjectionSession(store, model, revision, device, dtype, trust_remote_code, progress, adapter)
+    session = InjectionSession(store, **model_options)
     if direction is not None:
         inputs = select_directions(session.store, direction, layer, reverse)
     elif (keys := session.store.resolve_activation_keys(layer, tokens, site))[0].site == "heads":

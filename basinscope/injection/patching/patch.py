@@ -3,22 +3,19 @@
 import math
 from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Unpack
 
-from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError
 from basinscope.core.hook_point import parse_site
 from basinscope.core.layers import EMBED, Layer, LayerChoice, Site, parse_layers
 from basinscope.core.methods import Method
 from basinscope.core.progress import track_progress
 from basinscope.core.result import Result
-from basinscope.core.types import Dtype, ModelSource
 from basinscope.injection.metrics import MetricChoice, TokenTexts
 from basinscope.injection.patching.grid import PatchGrid, list_stored_keys, parse_positions
 from basinscope.injection.patching.pairs import AnswerOptions, build_pairs, list_column_pairs
 from basinscope.injection.patching.recovery import summarize_measurements
-from basinscope.injection.session import InjectionContext, InjectionSession
-from basinscope.model import AdapterSource
+from basinscope.injection.session import InjectionContext, InjectionSession, ModelOptions, document_injection
 from basinscope.prompts.selection import RowCondition, parse_conditions, parse_id_pairs
 from basinscope.store.opening import StoreLike
 from basinscope.store.result_cache import get_or_compute_result
@@ -37,7 +34,7 @@ PATCHING = Method(
 _MAX_PATCHES = 10_000_000
 
 
-@document_parameters
+@document_injection
 def inject_patch(
     store: StoreLike,
     pairs: Iterable[Sequence[object]] | None = None,
@@ -54,13 +51,7 @@ def inject_patch(
     answer_prefix: str | None = None,
     source_column: str | None = None,
     where: RowCondition | None = None,
-    model: ModelSource | None = None,
-    revision: str | None = None,
-    adapter: AdapterSource | None = None,
-    device: str = "auto",
-    dtype: Dtype = "auto",
-    trust_remote_code: bool = False,
-    progress: bool = False,
+    **model_options: Unpack[ModelOptions],
 ) -> Result:
     """Run the target prompt with one state taken from the source prompt, for every layer and position, or head.
 
@@ -104,7 +95,7 @@ def inject_patch(
         raise InputError("--where selects the targets of --source-column, so --pair does not take it.")
     answers = AnswerOptions(metric, target, against, target_column, against_column, answer_prefix)
     position_choice = _format_positions(position, site)
-    session = InjectionSession(store, model, revision, device, dtype, trust_remote_code, progress, adapter)
+    session = InjectionSession(store, **model_options)
     blocks = range(session.store.block_count)
     available: list[Layer] = [EMBED, *blocks] if site == "resid" else list(blocks)
     layers = parse_layers(layer, available, f"the model's {site}", all_includes_embed=False)
@@ -135,7 +126,7 @@ def inject_patch(
         grid, target_length = build_grid()
         if (count := len(patch_pairs) * math.prod(grid.shape)) > _MAX_PATCHES:
             raise InputError(f"{count:,} patches exceed the limit of {_MAX_PATCHES:,}. Narrow --layer or --position.")
-        with track_progress("Patching", count, progress) as progress_callback:
+        with track_progress("Patching", count, session.show_progress) as progress_callback:
             measurements = list(grid.measure_pairs(patch_pairs, progress_callback))
         return Result(PATCHING.name, *summarize_measurements(grid, measurements, position_choice, target_length))
 

@@ -1,21 +1,19 @@
 """`inject heads` and `inject components`: steering inside a block."""
 
-from typing import Literal, get_args
+from typing import Literal, Unpack, get_args
 
 import numpy as np
 
-from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError
 from basinscope.core.layers import LayerChoice
 from basinscope.core.methods import Method
 from basinscope.core.result import Result
-from basinscope.core.types import Dtype, ModelSource, ReadLocation
+from basinscope.core.types import ReadLocation
 from basinscope.injection.metrics import MetricChoice, MetricSpec, TokenTexts
 from basinscope.injection.number_parsing import parse_number
-from basinscope.injection.session import InjectionSession
+from basinscope.injection.session import InjectionSession, ModelOptions, document_injection
 from basinscope.injection.steering.experiment import SteeringExperiment
 from basinscope.injection.steering.prompts import SteeringPrompts, Texts
-from basinscope.model import AdapterSource
 from basinscope.model.edits import AddEdit
 from basinscope.prompts.selection import RowCondition
 from basinscope.prompts.table import PromptSource
@@ -45,7 +43,7 @@ COMPONENTS = Method(
 HeadMethod = Literal["fit", "slice"]
 
 
-@document_parameters
+@document_injection
 def inject_heads(
     store: StoreLike,
     direction: DirectionSource,
@@ -63,13 +61,7 @@ def inject_heads(
     raw: bool = False,
     read_at: ReadLocation = "output",
     relative: bool = False,
-    model: ModelSource | None = None,
-    revision: str | None = None,
-    adapter: AdapterSource | None = None,
-    device: str = "auto",
-    dtype: Dtype = "auto",
-    trust_remote_code: bool = False,
-    progress: bool = False,
+    **model_options: Unpack[ModelOptions],
 ) -> Result:
     """Steer one attention head at a time, at the input of the attention's output projection.
 
@@ -92,7 +84,7 @@ def inject_heads(
     """
     if method not in get_args(HeadMethod):
         raise InputError(f"--method must be fit or slice, not {method!r}.")
-    session = InjectionSession(store, model, revision, device, dtype, trust_remote_code, progress, adapter)
+    session = InjectionSession(store, **model_options)
     inputs = SteeringPrompts(session, prompts, prompt_file, text_column, where, raw)
     experiment = SteeringExperiment(inputs, MetricSpec(metric, target, against), read_at, relative)
     alpha, trials = parse_number("--alpha", alpha), experiment.trials
@@ -132,7 +124,7 @@ def _build_head_vectors(head_maps: np.ndarray, unit_vector: np.ndarray, method: 
     return (np.eye(head_count)[:, :, None] * slices).reshape(head_count, -1)
 
 
-@document_parameters
+@document_injection
 def inject_components(
     store: StoreLike,
     direction: DirectionSource,
@@ -149,13 +141,7 @@ def inject_components(
     raw: bool = False,
     read_at: ReadLocation = "output",
     relative: bool = False,
-    model: ModelSource | None = None,
-    revision: str | None = None,
-    adapter: AdapterSource | None = None,
-    device: str = "auto",
-    dtype: Dtype = "auto",
-    trust_remote_code: bool = False,
-    progress: bool = False,
+    **model_options: Unpack[ModelOptions],
 ) -> Result:
     """Steer at the attention's output, which is upstream of the block's MLP, and at the MLP's output.
 
@@ -170,7 +156,7 @@ def inject_components(
     --------
     >>> basinscope.inject_components("run.zarr", "end", "It was 98.", layer="2-4", alpha=30, metric="digits").rows
     """
-    session = InjectionSession(store, model, revision, device, dtype, trust_remote_code, progress, adapter)
+    session = InjectionSession(store, **model_options)
     inputs = SteeringPrompts(session, prompts, prompt_file, text_column, where, raw)
     experiment = SteeringExperiment(inputs, MetricSpec(metric, target, against), read_at, relative)
     alpha, trials = parse_number("--alpha", alpha), experiment.trials

@@ -1,24 +1,22 @@
 """`inject controls`: the same coefficient along isotropic, shuffled-label and covariance-matched directions."""
 
 import math
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 
 from basinscope.analysis.algorithms.sampling import compute_permutation_p_value, create_rng, sample_rows
-from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import require_at_least
 from basinscope.core.layers import LayerChoice, format_layers
 from basinscope.core.methods import Method
 from basinscope.core.result import Result
-from basinscope.core.types import Dtype, ModelSource, ReadLocation
+from basinscope.core.types import ReadLocation
 from basinscope.injection.metrics import MetricChoice, MetricSpec, MetricThreshold, TokenTexts
 from basinscope.injection.number_parsing import parse_number
-from basinscope.injection.session import InjectionSession
+from basinscope.injection.session import InjectionSession, ModelOptions, document_injection
 from basinscope.injection.steering.experiment import SteeringExperiment
 from basinscope.injection.steering.prompts import SteeringPrompts, Texts
-from basinscope.model import AdapterSource
 from basinscope.prompts.selection import RowCondition
 from basinscope.prompts.table import PromptSource
 from basinscope.store.directions import DirectionSource, compute_unit_differences
@@ -41,7 +39,7 @@ CONTROLS = Method(
 _MAX_COVARIANCE_STATES = 10_000
 
 
-@document_parameters
+@document_injection
 def inject_controls(
     store: StoreLike,
     direction: DirectionSource,
@@ -65,13 +63,7 @@ def inject_controls(
     raw: bool = False,
     read_at: ReadLocation = "output",
     relative: bool = False,
-    model: ModelSource | None = None,
-    revision: str | None = None,
-    adapter: AdapterSource | None = None,
-    device: str = "auto",
-    dtype: Dtype = "auto",
-    trust_remote_code: bool = False,
-    progress: bool = False,
+    **model_options: Unpack[ModelOptions],
 ) -> Result:
     """Compare steering along a direction with steering along three kinds of control direction.
 
@@ -96,7 +88,7 @@ def inject_controls(
     >>> basinscope.inject_controls("run.zarr", "end", "It was 98.", alpha=30, metric="digits", below=0.5).summary
     """
     require_at_least("--draws", draws, 1)
-    session = InjectionSession(store, model, revision, device, dtype, trust_remote_code, progress, adapter)
+    session = InjectionSession(store, **model_options)
     inputs = SteeringPrompts(session, prompts, prompt_file, text_column, where, raw)
     experiment = SteeringExperiment(inputs, MetricSpec(metric, target, against), read_at, relative)
     threshold, alpha = MetricThreshold(below, above, fraction), parse_number("--alpha", alpha)

@@ -1,24 +1,22 @@
 """`inject cross`: the effect of steering along one direction on the score along another."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from basinscope.analysis.algorithms.sampling import create_rng
-from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError, require_at_least
 from basinscope.core.layers import LayerChoice, parse_layers
 from basinscope.core.methods import Method
 from basinscope.core.result import Result
-from basinscope.core.types import Dtype, ModelSource, ReadLocation
+from basinscope.core.types import ReadLocation
 from basinscope.injection.metrics import MetricChoice, MetricSpec, TokenTexts
 from basinscope.injection.number_parsing import parse_number
-from basinscope.injection.session import InjectionSession
+from basinscope.injection.session import InjectionSession, ModelOptions, document_injection
 from basinscope.injection.steering.controls import sample_unit_vectors
 from basinscope.injection.steering.experiment import SteeringExperiment
 from basinscope.injection.steering.prompts import SteeringPrompts, Texts
-from basinscope.model import AdapterSource
 from basinscope.model.edits import Edit
 from basinscope.model.requests import Request
 from basinscope.prompts.selection import RowCondition
@@ -39,7 +37,7 @@ CROSS = Method(
 )
 
 
-@document_parameters
+@document_injection
 def inject_cross(
     store: StoreLike,
     directions: Sequence[DirectionSource] | None = None,
@@ -59,13 +57,7 @@ def inject_cross(
     raw: bool = False,
     read_at: ReadLocation = "output",
     relative: bool = False,
-    model: ModelSource | None = None,
-    revision: str | None = None,
-    adapter: AdapterSource | None = None,
-    device: str = "auto",
-    dtype: Dtype = "auto",
-    trust_remote_code: bool = False,
-    progress: bool = False,
+    **model_options: Unpack[ModelOptions],
 ) -> Result:
     """Steer along each direction, and measure the change in the score along every direction at a later layer.
 
@@ -91,7 +83,7 @@ def inject_cross(
     >>> basinscope.inject_cross("run.zarr", ["end", "bat"], "It was 98.", layer=4, alpha=30).rows
     """
     require_at_least("--draws", draws, 0)
-    session = InjectionSession(store, model, revision, device, dtype, trust_remote_code, progress, adapter)
+    session = InjectionSession(store, **model_options)
     inputs = SteeringPrompts(session, prompts, prompt_file, text_column, where, raw)
     experiment = SteeringExperiment(inputs, MetricSpec(metric, target, against), read_at, relative)
     alpha, trials, store = parse_number("--alpha", alpha), experiment.trials, session.store

@@ -1,17 +1,17 @@
 """`inject damp`: scale the updates that a set of blocks adds to the residual stream."""
 
-from basinscope.core.docstrings import document_parameters
+from typing import Unpack
+
 from basinscope.core.errors import InputError
 from basinscope.core.layers import LayerChoice, format_layers
 from basinscope.core.methods import Method
 from basinscope.core.result import Result
-from basinscope.core.types import Dtype, ModelSource, ReadLocation
+from basinscope.core.types import ReadLocation
 from basinscope.injection.metrics import MetricChoice, MetricSpec, TokenTexts
 from basinscope.injection.number_parsing import Numbers, parse_numbers
-from basinscope.injection.session import InjectionSession
+from basinscope.injection.session import InjectionSession, ModelOptions, document_injection
 from basinscope.injection.steering.experiment import SteeringExperiment
 from basinscope.injection.steering.prompts import SteeringPrompts, Texts
-from basinscope.model import AdapterSource
 from basinscope.model.edits import ScaleBlockEdit
 from basinscope.prompts.selection import RowCondition
 from basinscope.prompts.table import PromptSource
@@ -30,7 +30,7 @@ DAMPING = Method(
 )
 
 
-@document_parameters
+@document_injection
 def inject_damp(
     store: StoreLike,
     prompts: Texts = None,
@@ -48,13 +48,7 @@ def inject_damp(
     raw: bool = False,
     read_at: ReadLocation = "output",
     relative: bool = False,
-    model: ModelSource | None = None,
-    revision: str | None = None,
-    adapter: AdapterSource | None = None,
-    device: str = "auto",
-    dtype: Dtype = "auto",
-    trust_remote_code: bool = False,
-    progress: bool = False,
+    **model_options: Unpack[ModelOptions],
 ) -> Result:
     """Replace the output of each selected block with input + factor × (output − input), at every position.
 
@@ -79,7 +73,7 @@ def inject_damp(
     --------
     >>> basinscope.inject_damp("run.zarr", "It was 98.", layer="5-11", factors=[1, 0.5], metric="digits").rows
     """
-    session = InjectionSession(store, model, revision, device, dtype, trust_remote_code, progress, adapter)
+    session = InjectionSession(store, **model_options)
     inputs = SteeringPrompts(session, prompts, prompt_file, text_column, where, raw)
     experiment = SteeringExperiment(inputs, MetricSpec(metric, target, against), read_at, relative)
     scales, trials, block_count = parse_numbers("--factors", factors), experiment.trials, session.store.block_count

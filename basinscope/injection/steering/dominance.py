@@ -1,22 +1,20 @@
 """`inject dominance`: which of two opposite interventions at different layers determines the metric."""
 
 from itertools import combinations
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
-from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError
 from basinscope.core.layers import LayerChoice
 from basinscope.core.methods import Method
 from basinscope.core.result import Result
-from basinscope.core.types import Dtype, ModelSource, ReadLocation
+from basinscope.core.types import ReadLocation
 from basinscope.injection.metrics import MetricChoice, MetricSpec, MetricThreshold, TokenTexts
 from basinscope.injection.number_parsing import parse_number
-from basinscope.injection.session import InjectionSession
+from basinscope.injection.session import InjectionSession, ModelOptions, document_injection
 from basinscope.injection.steering.experiment import SteeringExperiment
 from basinscope.injection.steering.prompts import SteeringPrompts, Texts
-from basinscope.model import AdapterSource
 from basinscope.model.edits import Edit
 from basinscope.prompts.selection import RowCondition
 from basinscope.prompts.table import PromptSource
@@ -35,7 +33,7 @@ DOMINANCE = Method(
 )
 
 
-@document_parameters
+@document_injection
 def inject_dominance(
     store: StoreLike,
     direction: DirectionSource,
@@ -55,13 +53,7 @@ def inject_dominance(
     raw: bool = False,
     read_at: ReadLocation = "output",
     relative: bool = False,
-    model: ModelSource | None = None,
-    revision: str | None = None,
-    adapter: AdapterSource | None = None,
-    device: str = "auto",
-    dtype: Dtype = "auto",
-    trust_remote_code: bool = False,
-    progress: bool = False,
+    **model_options: Unpack[ModelOptions],
 ) -> Result:
     """Steer by +α at one layer and by −α at a later one, for every pair of layers.
 
@@ -84,7 +76,7 @@ def inject_dominance(
     --------
     >>> basinscope.inject_dominance("run.zarr", "end", "It was 98.", alpha=40, metric="digits", below=0.5).summary
     """
-    session = InjectionSession(store, model, revision, device, dtype, trust_remote_code, progress, adapter)
+    session = InjectionSession(store, **model_options)
     inputs = SteeringPrompts(session, prompts, prompt_file, text_column, where, raw)
     experiment = SteeringExperiment(inputs, MetricSpec(metric, target, against), read_at, relative)
     threshold, alpha = MetricThreshold(below, above, fraction), parse_number("--alpha", alpha)

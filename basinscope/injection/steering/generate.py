@@ -5,24 +5,22 @@ import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
-from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError, require_at_least
 from basinscope.core.hook_point import Component
 from basinscope.core.layers import LayerChoice, format_layers
 from basinscope.core.methods import Method
 from basinscope.core.result import Result
-from basinscope.core.types import Dtype, ModelSource, ReadLocation
+from basinscope.core.types import ReadLocation
 from basinscope.injection.metrics import MetricChoice, MetricSpec, TokenTexts
 from basinscope.injection.number_parsing import Numbers, parse_number, parse_numbers
-from basinscope.injection.session import InjectionSession
+from basinscope.injection.session import InjectionSession, ModelOptions, document_injection
 from basinscope.injection.steering.experiment import SteeringExperiment
 from basinscope.injection.steering.prompts import SteeringPrompts, Texts
 from basinscope.injection.steering.trials import SteeredPositions, TrialRunner
-from basinscope.model import AdapterSource
 from basinscope.model.edits import Edit, SetProjectionEdit
 from basinscope.model.requests import Request, Sampling
 from basinscope.prompts.selection import RowCondition
@@ -69,7 +67,7 @@ class _Condition(NamedTuple):
         return ", ".join(labels) or "none"
 
 
-@document_parameters
+@document_injection
 def inject_generate(
     store: StoreLike,
     prompts: Texts = None,
@@ -98,13 +96,7 @@ def inject_generate(
     raw: bool = False,
     read_at: ReadLocation = "output",
     relative: bool = False,
-    model: ModelSource | None = None,
-    revision: str | None = None,
-    adapter: AdapterSource | None = None,
-    device: str = "auto",
-    dtype: Dtype = "auto",
-    trust_remote_code: bool = False,
-    progress: bool = False,
+    **model_options: Unpack[ModelOptions],
 ) -> Result:
     """Decode under one or more steering interventions, and without them.
 
@@ -162,7 +154,7 @@ def inject_generate(
         raise InputError("--layer and --direction-layer require --direction. Each --push has its own layer.")
     if not (coefficients or push_specs) and at in ("once", "newest"):
         raise InputError(f"--ablate applies at every position, so --at {at} would have no effect. Omit it.")
-    session = InjectionSession(store, model, revision, device, dtype, trust_remote_code, progress, adapter)
+    session = InjectionSession(store, **model_options)
     inputs = SteeringPrompts(session, prompts, prompt_file, text_column, where, raw)
     experiment = SteeringExperiment(inputs, MetricSpec(metric, target, against), read_at, relative, at)
     trials, fixed = experiment.trials, list[_Intervention]()

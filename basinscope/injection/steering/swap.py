@@ -1,18 +1,18 @@
 """`inject swap`: set an activation's projection on a direction, and keep its orthogonal component."""
 
+from typing import Unpack
+
 import numpy as np
 
-from basinscope.core.docstrings import document_parameters
 from basinscope.core.layers import LayerChoice
 from basinscope.core.methods import Method
 from basinscope.core.result import Result
-from basinscope.core.types import Dtype, ModelSource, ReadLocation
+from basinscope.core.types import ReadLocation
 from basinscope.injection.metrics import MetricChoice, MetricSpec, TokenTexts
 from basinscope.injection.number_parsing import parse_number
-from basinscope.injection.session import InjectionSession
+from basinscope.injection.session import InjectionSession, ModelOptions, document_injection
 from basinscope.injection.steering.experiment import SteeringExperiment
 from basinscope.injection.steering.prompts import SteeringPrompts, Texts
-from basinscope.model import AdapterSource
 from basinscope.model.edits import SetProjectionEdit
 from basinscope.prompts.selection import RowCondition
 from basinscope.prompts.table import PromptSource
@@ -33,7 +33,7 @@ SWAP = Method(
 _GROUP_NAMES = ("toward", "away")
 
 
-@document_parameters
+@document_injection
 def inject_swap(
     store: StoreLike,
     direction: DirectionSource,
@@ -50,13 +50,7 @@ def inject_swap(
     raw: bool = False,
     read_at: ReadLocation = "output",
     relative: bool = False,
-    model: ModelSource | None = None,
-    revision: str | None = None,
-    adapter: AdapterSource | None = None,
-    device: str = "auto",
-    dtype: Dtype = "auto",
-    trust_remote_code: bool = False,
-    progress: bool = False,
+    **model_options: Unpack[ModelOptions],
 ) -> Result:
     """Set the last token's projection on a direction, and measure the metric.
 
@@ -75,7 +69,7 @@ def inject_swap(
     --------
     >>> basinscope.inject_swap("run.zarr", "end", "It was 98.", layer="3-6", metric="digits").rows
     """
-    session = InjectionSession(store, model, revision, device, dtype, trust_remote_code, progress, adapter)
+    session = InjectionSession(store, **model_options)
     inputs = SteeringPrompts(session, prompts, prompt_file, text_column, where, raw)
     experiment = SteeringExperiment(inputs, MetricSpec(metric, target, against), read_at, relative)
     resolved, trials = experiment.resolve_steered_direction(direction), experiment.trials

@@ -1,25 +1,23 @@
 """`inject sweep`: the metric at each prompt, layer and steering coefficient."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 
-from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError
 from basinscope.core.layers import LayerChoice
 from basinscope.core.methods import Method
 from basinscope.core.result import Result
-from basinscope.core.types import Dtype, ModelSource, ReadLocation
+from basinscope.core.types import ReadLocation
 from basinscope.injection.metrics import MetricChoice, MetricSpec, TokenTexts
 from basinscope.injection.number_parsing import Numbers, parse_numbers
-from basinscope.injection.session import InjectionSession
+from basinscope.injection.session import InjectionSession, ModelOptions, document_injection
 from basinscope.injection.steering.answers import AnswerMetric
 from basinscope.injection.steering.effects import UNRELATED_PROMPTS, measure_divergences, summarize_changes
 from basinscope.injection.steering.experiment import SteeringExperiment
 from basinscope.injection.steering.prompts import SteeringPrompts, Texts, list_file_names
 from basinscope.injection.steering.trials import SteeredPositions
-from basinscope.model import AdapterSource
 from basinscope.prompts.selection import RowCondition
 from basinscope.prompts.table import PromptSource
 from basinscope.store.directions import DirectionSource
@@ -42,7 +40,7 @@ SWEEP = Method(
 _DEFAULT_RELATIVE_ALPHAS = "0:1:0.05"
 
 
-@document_parameters
+@document_injection
 def inject_sweep(
     store: StoreLike,
     direction: DirectionSource,
@@ -65,13 +63,7 @@ def inject_sweep(
     raw: bool = False,
     read_at: ReadLocation = "output",
     relative: bool = False,
-    model: ModelSource | None = None,
-    revision: str | None = None,
-    adapter: AdapterSource | None = None,
-    device: str = "auto",
-    dtype: Dtype = "auto",
-    trust_remote_code: bool = False,
-    progress: bool = False,
+    **model_options: Unpack[ModelOptions],
 ) -> Result:
     """Add α × the unit direction to an activation, and measure the metric, its mean change and the cost.
 
@@ -116,7 +108,7 @@ def inject_sweep(
         raise InputError("--answer-prefix requires --target-column or --against-column.")
     if kl is False and kl_prompts is not None:
         raise InputError("--kl-prompts has no effect if the KL divergence is turned off. Omit one of the two options.")
-    session = InjectionSession(store, model, revision, device, dtype, trust_remote_code, progress, adapter)
+    session = InjectionSession(store, **model_options)
     inputs = SteeringPrompts(session, prompts, prompt_file, text_column, where, raw, default_to_store=has_answers)
     answer_metric = AnswerMetric(metric, target, against, columns, answer_prefix, inputs) if has_answers else None
     experiment = SteeringExperiment(inputs, answer_metric or MetricSpec(metric, target, against), read_at, relative, at)

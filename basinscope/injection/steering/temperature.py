@@ -1,20 +1,20 @@
 """`inject temperature`: the threshold coefficient as a function of attention temperature, and its power-law fit."""
 
+from typing import Unpack
+
 import numpy as np
 
-from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError
 from basinscope.core.layers import LayerChoice
 from basinscope.core.methods import Method
 from basinscope.core.result import Result
-from basinscope.core.types import Dtype, ModelSource, ReadLocation
+from basinscope.core.types import ReadLocation
 from basinscope.injection.metrics import MetricChoice, MetricSpec, MetricThreshold, TokenTexts
 from basinscope.injection.number_parsing import Numbers, parse_numbers
-from basinscope.injection.session import InjectionSession
+from basinscope.injection.session import InjectionSession, ModelOptions, document_injection
 from basinscope.injection.steering.experiment import SteeringExperiment
 from basinscope.injection.steering.prompts import SteeringPrompts, Texts
 from basinscope.injection.steering.threshold import ThresholdSearch, count_statuses
-from basinscope.model import AdapterSource
 from basinscope.model.edits import create_temperature_edit
 from basinscope.prompts.selection import RowCondition
 from basinscope.prompts.table import PromptSource
@@ -38,7 +38,7 @@ _FIT_KEYS = ("exponent", "exponent_low", "exponent_high", "critical_temperature"
 _MIN_OFFSET, _MAX_OFFSET = 1e-4, 100
 
 
-@document_parameters
+@document_injection
 def inject_temperature(
     store: StoreLike,
     direction: DirectionSource,
@@ -61,13 +61,7 @@ def inject_temperature(
     raw: bool = False,
     read_at: ReadLocation = "output",
     relative: bool = False,
-    model: ModelSource | None = None,
-    revision: str | None = None,
-    adapter: AdapterSource | None = None,
-    device: str = "auto",
-    dtype: Dtype = "auto",
-    trust_remote_code: bool = False,
-    progress: bool = False,
+    **model_options: Unpack[ModelOptions],
 ) -> Result:
     """Find the threshold coefficient at each attention temperature T, and fit k(Tc − T)^δ to the coefficients.
 
@@ -87,7 +81,7 @@ def inject_temperature(
     --------
     >>> basinscope.inject_temperature("run.zarr", "end", "It was 98.", layer=4, metric="digits", below=0.5).plot()
     """
-    session = InjectionSession(store, model, revision, device, dtype, trust_remote_code, progress, adapter)
+    session = InjectionSession(store, **model_options)
     inputs = SteeringPrompts(session, prompts, prompt_file, text_column, where, raw)
     experiment = SteeringExperiment(inputs, MetricSpec(metric, target, against), read_at, relative)
     search = ThresholdSearch(experiment.trials, MetricThreshold(below, above, fraction), reverse, max_alpha, step)

@@ -4,26 +4,24 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 
 from basinscope.analysis.algorithms.sampling import create_rng
-from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError, require_at_least
 from basinscope.core.layers import LayerChoice
 from basinscope.core.methods import Method
 from basinscope.core.progress import track_progress
 from basinscope.core.result import Result
-from basinscope.core.types import Dtype, ModelSource, ReadLocation
+from basinscope.core.types import ReadLocation
 from basinscope.injection.metrics import MetricChoice, MetricSpec, MetricThreshold, TokenTexts
 from basinscope.injection.root_finding import find_first_crossings
-from basinscope.injection.session import InjectionSession
+from basinscope.injection.session import InjectionSession, ModelOptions, document_injection
 from basinscope.injection.steering.experiment import SteeringExperiment
 from basinscope.injection.steering.prompts import SteeringPrompts, Texts
 from basinscope.injection.steering.trials import TrialRunner
-from basinscope.model import AdapterSource
 from basinscope.model.edits import (
     Edit,
 )
@@ -50,7 +48,7 @@ _MAX_STEPS = 100_000
 _TOLERANCE_IN_STEPS = 1 / 512
 
 
-@document_parameters
+@document_injection
 def inject_threshold(
     store: StoreLike,
     direction: DirectionSource,
@@ -74,13 +72,7 @@ def inject_threshold(
     raw: bool = False,
     read_at: ReadLocation = "output",
     relative: bool = False,
-    model: ModelSource | None = None,
-    revision: str | None = None,
-    adapter: AdapterSource | None = None,
-    device: str = "auto",
-    dtype: Dtype = "auto",
-    trust_remote_code: bool = False,
-    progress: bool = False,
+    **model_options: Unpack[ModelOptions],
 ) -> Result:
     """Find the smallest steering coefficient at which the metric crosses `below`, `above` or `fraction`.
 
@@ -101,7 +93,7 @@ def inject_threshold(
     >>> basinscope.inject_threshold("run.zarr", "end", "It was 98.", layer="all", metric="digits", below=0.5).rows
     """
     require_at_least("--draws", draws, 0)
-    session = InjectionSession(store, model, revision, device, dtype, trust_remote_code, progress, adapter)
+    session = InjectionSession(store, **model_options)
     inputs = SteeringPrompts(session, prompts, prompt_file, text_column, where, raw)
     experiment = SteeringExperiment(inputs, MetricSpec(metric, target, against), read_at, relative)
     search = ThresholdSearch(experiment.trials, MetricThreshold(below, above, fraction), reverse, max_alpha, step)

@@ -14,8 +14,8 @@ from basinscope.core.hub import format_model_name
 from basinscope.core.layers import LayerChoice
 from basinscope.core.methods import Method
 from basinscope.core.result import Result
-from basinscope.core.types import Dtype, ModelSource
-from basinscope.model import AdapterSource
+from basinscope.core.types import Dtype
+from basinscope.model import AdapterSource, ModelSource
 from basinscope.prompts.selection import RowCondition, select_rows
 from basinscope.prompts.table import PromptSource, read_prompts
 from basinscope.sae.encoding import SaeNames

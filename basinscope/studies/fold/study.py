@@ -11,9 +11,9 @@ from basinscope.core.errors import InputError, format_choices, require_at_least
 from basinscope.core.hub import format_model_name
 from basinscope.core.methods import Method
 from basinscope.core.result import Result
-from basinscope.core.types import Dtype, ModelSource
+from basinscope.core.types import Dtype
 from basinscope.injection.metrics import MetricChoice, MetricSpec, TokenTexts
-from basinscope.model import AdapterSource
+from basinscope.model import AdapterSource, ModelSource
 from basinscope.prompts.table import PromptSource, read_prompts
 from basinscope.store.opening import open_store
 from basinscope.studies import GPT2
