@@ -1,8 +1,6 @@
 """The manual's examples run, its generated pages are up to date, and its links resolve."""
 
 import re
-import shlex
-import shutil
 import zipfile
 from pathlib import Path
 
@@ -13,30 +11,17 @@ from typer.main import get_command
 
 import basinscope
 from basinscope.commands.groups import root_group
+from tests.support.guides import ROOT, copy_example_files, read_commands
 from tests.support.manual_model import save_manual_model
 from tests.support.reference_pages import reference
 
-ROOT = Path(__file__).parents[1]
 FIXTURE = ROOT / "tests" / "fixtures" / "format-1.zip"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-PROMPT_FILE_PATTERNS = ["docs/examples/*.csv", "basinscope/studies/data/*.csv"]
 REAL_MODELS = {"openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"}
 
 
 def read_first_code_block(page, language):
     return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)[1]
-
-
-def read_commands(page):
-    """The arguments of each `basinscope` command in the page's shell blocks."""
-    script = "".join(re.findall(r"```sh\n(.*?)```", page.read_text("utf-8"), re.DOTALL)).replace("\\\n", "")
-    return [shlex.split(line, comments=True)[1:] for line in script.splitlines() if line.startswith("basinscope ")]
-
-
-def copy_prompt_files():
-    """Give the working directory a clone's prompt files."""
-    for pattern in PROMPT_FILE_PATTERNS:
-        shutil.copytree(ROOT / Path(pattern).parent, Path(pattern).parent)
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +31,7 @@ def change_directory(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def manual_model(tmp_path_factory):
-    texts = [path.read_text("utf-8") for pattern in PROMPT_FILE_PATTERNS for path in ROOT.glob(pattern)]
+    texts = [path.read_text("utf-8") for path in sorted(ROOT.glob("basinscope/studies/data/*.csv"))]
     texts += [argument for page in PAGES for command in read_commands(page) for argument in command]
     return save_manual_model(tmp_path_factory.mktemp("manual-model"), texts)
 
@@ -56,7 +41,6 @@ def manual_model(tmp_path_factory):
     [
         ["README.md"],
         ["docs/guides/explore.md"],
-        ["docs/guides/probe.md", "docs/guides/intervene.md"],
         ["docs/guides/monitor.md"],
         ["docs/guides/share.md"],
         ["docs/capture.md", "docs/clusters.md", "docs/report.md"],
@@ -70,8 +54,8 @@ def manual_model(tmp_path_factory):
 )
 @pytest.mark.slow
 def test_shell_examples_run(cli, manual_model, pages):
-    copy_prompt_files()
-    prompts = pd.read_csv("basinscope/studies/data/prompts.csv").groupby("group").head(7)
+    copy_example_files()
+    prompts = pd.read_csv("examples/prompts.csv").groupby("group").head(7)
     prompts.to_csv("prompts.csv", index=False)
     prompts.assign(answer="yes").to_csv("pairs.csv", index=False)
     np.save("states.npy", np.random.default_rng(0).normal(size=(len(prompts), 8)))

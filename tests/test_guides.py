@@ -1,19 +1,24 @@
-"""The guides to probing and intervening run on GPT-2, and give the values that they quote."""
+"""Each guide runs once on the real model, and gives the values that it quotes."""
 
 import pandas as pd
 import pytest
 
-from tests.test_docs import ROOT, copy_prompt_files, read_commands
+from tests.support.guides import DOCS, copy_example_files, run_guide
+
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.slow
-def test_probe_direction_changes_the_number_of_the_verb(cli, tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def change_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    copy_prompt_files()
-    probe_guide, intervention_guide = ROOT / "docs/guides/probe.md", ROOT / "docs/guides/intervene.md"
-    page = intervention_guide.read_text("utf-8")
-    commands = read_commands(probe_guide) + read_commands(intervention_guide)
-    _, layers, heads, probe, sweep, controls, generation, patches = (cli(*line, "--json").json for line in commands)
+    copy_example_files()
+
+
+def test_probe_and_intervention_guides(cli):
+    """The intervention guide continues with the probe guide's store."""
+    _, layers, heads, probe = run_guide(cli, "probe")
+    sweep, controls, generation, patches = run_guide(cli, "intervene")
+    page = (DOCS / "guides" / "intervene.md").read_text("utf-8")
 
     accuracies = {row["layer"]: row["accuracy"] for row in layers["rows"]}
     assert [accuracies[0], accuracies[5], layers["summary"]["text_baseline"]] == pytest.approx(
