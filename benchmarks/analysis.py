@@ -17,7 +17,7 @@ from basinscope.analysis.algorithms.distances import PairwiseDistances
 from basinscope.analysis.layer_scan import compute_shuffle_p_value
 
 
-def compare_methods(count: int, directory: str) -> Iterator[Row]:
+def compare_methods(count: int, directory: str, names: tuple[str, ...]) -> Iterator[Row]:
     points, groups = make_blobs(count, 768, centers=6, cluster_std=np.linspace(4, 7, 6), random_state=count)
     points = points.astype(np.float32)
     pair = np.flatnonzero(groups == 0)[:2].tolist()
@@ -58,35 +58,19 @@ def compare_methods(count: int, directory: str) -> Iterator[Row]:
         ),
     }
     basinscope.import_vectors(points, store := f"{directory}/{count}.zarr")
-    for name, (ours, peer, options) in methods.items():
-        outputs = []
+    for name in names:
+        (ours, peer, options), outputs = methods[name], []
         runs = {
             side: lambda run=run, outputs=outputs: outputs.append(run())
             for side, run in [("ours", ours), ("peer", peer)]
         }
-        seconds = time_alternately(runs, repeats=1 if name == "layers" else 3)
+        seconds = time_alternately(runs, repeats=1 if name == "layers" else 2)
         assert np.allclose(*outputs[:2], rtol=1e-4), name
         title = f"{'Silhouettes of k-means' if name == 'layers' else name.title()}, {count:,} × 768"
         reference_name = "scikit-learn" + (" and networkx" if name == "detours" else "")
         yield Row(
             title, seconds["ours"], reference_name, seconds["peer"], run_command("analyze", name, store, *options)
         )
-
-    def run_combined(shared: basinscope.Store) -> None:
-        basinscope.analyze_basins(shared, eps=eps, draws=0)
-        basinscope.analyze_centroids(shared, eps=eps)
-        basinscope.analyze_detours(shared, [pair], draws=0)
-
-    basinscope.import_vectors(points, uncached_store := f"{directory}/fresh-{count}.zarr")
-    runs = {
-        "ours": lambda: run_combined(basinscope.open(uncached_store)),
-        "peer": lambda: (run_reference_centroids(), run_reference_detour()),
-    }
-    seconds, title = (
-        time_alternately(runs, 1),
-        f"Basins, their silhouette, centroids and detours together, {count:,} × 768",
-    )
-    yield Row(title, seconds["ours"], "scikit-learn and networkx", seconds["peer"], remark="from an open store")
 
 
 def compare_shuffles() -> Row:
@@ -107,7 +91,7 @@ def compare_shuffles() -> Row:
 
 def generate_rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as directory:
-        for count in 1_000, 10_000:
-            yield from compare_methods(count, directory)
+        yield from compare_methods(1_000, directory, ("basins", "detours"))
+        yield from compare_methods(10_000, directory, ("layers", "basins", "centroids", "detours"))
     yield compare_shuffles()
     yield Row("`--help`", command=time_command_best_of_three("--help"))

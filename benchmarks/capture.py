@@ -4,7 +4,7 @@ import json
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
@@ -22,7 +22,8 @@ from basinscope.model.engine.kernels import X86Linear, has_onednn
 
 _LIBRARIES = {"transformer_lens": "TransformerLens", "nnsight": "nnsight", "lmprobe": "lmprobe"}
 _PEERS_PYTHON = Path(__file__).parents[1] / ".peers/bin/python"
-_BATCH_SIZES, _LARGE_RUN_BATCH_SIZES = (8, 16, 32), (16, 32)
+_BATCH_SIZES = 8, 16, 32
+_PEER_SAMPLE_TOKENS = 1_500
 _QUESTIONS = ("capital of", "currency of", "largest city of", "main language of", "population of", "highest peak of")
 
 
@@ -49,11 +50,23 @@ def time_capture(model, texts: list[str]) -> tuple[float, np.ndarray]:
         return seconds, np.stack(list(map(basinscope.open(directory).vectors, range(model.block_count))))
 
 
-def time_sorted_loop(network, tokenizer, texts: list[str], batch_size: int) -> tuple[float, np.ndarray]:
-    blocks = next(module for module in network.children() if isinstance(module, torch.nn.ModuleList))
-    start = time.perf_counter()
-    states = capture_sorted_batches(network, blocks, tokenizer(texts)["input_ids"], batch_size)
-    return time.perf_counter() - start, states
+def time_sorted_loop(
+    run_loop: Callable[[list[list[int]], int], np.ndarray], prompts: list[list[int]]
+) -> tuple[float, np.ndarray, np.ndarray]:
+    """The seconds at the best batch size, and the indices and output of the prompts that ran.
+
+    Evenly spaced batches of the sorted prompts run, and their time is scaled by the number of padded tokens.
+    """
+    lengths, runs = np.array(list(map(len, prompts))), []
+    for batch_size in _BATCH_SIZES:
+        batches = np.split(np.argsort(lengths, kind="stable"), range(batch_size, len(prompts), batch_size))
+        padded_counts = np.array([len(batch) * lengths[batch].max() for batch in batches])
+        stride = min(len(batches), max(1, padded_counts.sum() // _PEER_SAMPLE_TOKENS))
+        indices, start = np.concatenate(batches[stride // 2 :: stride]), time.perf_counter()
+        output = run_loop([prompts[index] for index in indices], batch_size)
+        scale = padded_counts.sum() / padded_counts[stride // 2 :: stride].sum()
+        runs.append((scale * (time.perf_counter() - start), indices, output))
+    return min(runs, key=itemgetter(0))
 
 
 def time_command(name: str, texts: list[str]) -> dict[str, float]:
@@ -71,23 +84,20 @@ def measure_peak_flops() -> float:
     return 2 * len(inputs) * weight.numel() / min(time_alternately(runs, 10).values())
 
 
-def compare_with_sorted_loop(label: str, sizes: dict[str, int], batch_sizes: tuple[int, ...]) -> Iterator[Row]:
+def compare_with_sorted_loop(label: str, sizes: list[tuple[str, int]]) -> Iterator[Row]:
     workloads, name = load_workloads(), MODELS[label]
     model, network = basinscope.load_model(name, device="cpu"), AutoModel.from_pretrained(name, dtype=torch.float32)
     time_capture(model, workloads["banking77"][-8:])  # loads the weights before any timing
-    weight_count = sum(
-        weight.numel() for key, weight in network.named_parameters() if key.startswith(("h.", "layers."))
-    )
-    for workload, count in sizes.items():
+    blocks = next(module for module in network.children() if isinstance(module, torch.nn.ModuleList))
+    run_loop = partial(capture_sorted_batches, network, blocks)
+    weight_count = sum(weight.numel() for weight in blocks.parameters())
+    for workload, count in sizes:
         texts, title = workloads[workload][:count], f"Capture, {label}, {count:,} {workload}"
-        runs = [
-            (time_capture(model, texts), time_sorted_loop(network, model.tokenizer, texts, batch_size))
-            for batch_size in batch_sizes
-        ]
-        (seconds, actual), (peer_seconds, expected) = (min(side, key=itemgetter(0)) for side in zip(*runs, strict=True))
-        assert compute_max_error(actual, expected) < 1e-4, title
+        seconds, actual = time_capture(model, texts)
+        peer_seconds, indices, expected = time_sorted_loop(run_loop, model.tokenizer(texts)["input_ids"])
+        assert compute_max_error(actual[:, indices], expected) < 1e-4, title
         row = Row(title, seconds, "sorted loop", peer_seconds)
-        if workload == "banking77":
+        if (label, workload) == ("GPT-2", "banking77"):
             row.command = time_command(name, texts)
         if workload == "GSM8K":
             flops, peak = 2 * weight_count * sum(map(len, model.tokenizer(texts)["input_ids"])), measure_peak_flops()
@@ -96,12 +106,9 @@ def compare_with_sorted_loop(label: str, sizes: dict[str, int], batch_sizes: tup
 
 
 def generate_rows() -> Iterator[Row]:
-    for label in MODELS:
-        yield from compare_with_sorted_loop(label, {"banking77": 512, "templated": 1_000, "GSM8K": 160}, _BATCH_SIZES)
-
-
-def generate_tenfold_rows() -> Iterator[Row]:
-    yield from compare_with_sorted_loop("GPT-2", {"banking77": 5_120}, _LARGE_RUN_BATCH_SIZES)
+    sizes = [("templated", 1_000), ("GSM8K", 96), ("banking77", 320)]
+    yield from compare_with_sorted_loop("GPT-2", [*sizes, ("banking77", 3_200)])
+    yield from compare_with_sorted_loop("SmolLM2", sizes)
 
 
 def capture_losses(model, texts: list[str]) -> np.ndarray:
@@ -112,9 +119,9 @@ def capture_losses(model, texts: list[str]) -> np.ndarray:
 
 
 @torch.inference_mode()
-def compute_sorted_losses(network, tokenizer, texts: list[str], batch_size: int) -> np.ndarray:
+def compute_sorted_losses(network, prompts: list[list[int]], batch_size: int) -> np.ndarray:
     """The peer: padded batches of similar lengths, and nothing but the loss."""
-    prompts, losses = tokenizer(texts)["input_ids"], np.empty(len(texts))
+    losses = np.empty(len(prompts))
     order = np.argsort(list(map(len, prompts)), kind="stable")
     for start in range(0, len(order), batch_size):
         rows = order[start : start + batch_size]
@@ -125,28 +132,24 @@ def compute_sorted_losses(network, tokenizer, texts: list[str], batch_size: int)
     return losses
 
 
-def generate_loss_rows(count: int = 512, batch_sizes: tuple[int, ...] = _BATCH_SIZES) -> Iterator[Row]:
+def generate_loss_rows() -> Iterator[Row]:
     workloads, name = load_workloads(), MODELS["GPT-2"]
     model, network = basinscope.load_model(name, device="cpu"), AutoModelForCausalLM.from_pretrained(name)
     capture_losses(model, workloads["banking77"][-2:])  # loads the weights before any timing
     for workload in "banking77", "templated":
-        texts, seconds, peer_seconds = workloads[workload][:count], [], []
-        for batch_size in batch_sizes:
-            start = time.process_time()
-            actual = capture_losses(model, texts)
-            seconds.append(time.process_time() - start)
-            start = time.process_time()
-            expected = compute_sorted_losses(network, model.tokenizer, texts, batch_size)
-            peer_seconds.append(time.process_time() - start)
-            np.testing.assert_allclose(actual, expected, atol=1e-3)
-        title = f"Capture with `--measure loss`, GPT-2, {count:,} {workload}"
-        yield Row(title, min(seconds), "sorted loop, loss only", min(peer_seconds), remark="CPU time")
+        texts, start = workloads[workload][:320], time.perf_counter()
+        actual = capture_losses(model, texts)
+        seconds, prompts = time.perf_counter() - start, model.tokenizer(texts)["input_ids"]
+        peer_seconds, indices, expected = time_sorted_loop(partial(compute_sorted_losses, network), prompts)
+        np.testing.assert_allclose(actual[indices], expected, atol=1e-3)
+        title = f"Capture with `--measure loss`, GPT-2, {len(texts)} {workload}"
+        yield Row(title, seconds, "sorted loop, loss only", peer_seconds)
 
 
 def generate_library_rows() -> Iterator[Row]:
-    name, texts, peer_seconds = MODELS["GPT-2"], load_workloads()["banking77"][:512], {}
+    name, texts, peer_seconds = MODELS["GPT-2"], load_workloads()["banking77"][:320], {}
     model = basinscope.load_model(name, device="cpu")
-    seconds, expected = min((time_capture(model, texts) for _ in range(3)), key=itemgetter(0))
+    seconds, expected = min((time_capture(model, texts) for _ in range(2)), key=itemgetter(0))
     with tempfile.TemporaryDirectory() as directory:
         Path(directory, "texts.json").write_text(json.dumps(texts))
         for library, label in _LIBRARIES.items():
@@ -155,7 +158,7 @@ def generate_library_rows() -> Iterator[Row]:
             assert compute_max_error(actual, expected) < 1e-4, label
     fastest = min(peer_seconds, key=peer_seconds.get)
     remark = ", ".join(f"{label} {value:.0f} s" for label, value in peer_seconds.items())
-    yield Row("Capture, GPT-2, 512 banking77, in file order", seconds, fastest, peer_seconds[fastest], remark=remark)
+    yield Row("Capture, GPT-2, 320 banking77, in file order", seconds, fastest, peer_seconds[fastest], remark=remark)
 
 
 def generate_half_precision_rows() -> Iterator[Row]:

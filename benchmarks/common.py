@@ -38,6 +38,11 @@ class Row:
     remark: str = ""
 
 
+def time_call[T](function: Callable[[], T]) -> tuple[T, float]:
+    start = time.perf_counter()
+    return function(), time.perf_counter() - start
+
+
 def time_alternately(runs: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:
     """The best time of each. The runs alternate, so that other load affects all of them."""
     seconds = dict.fromkeys(runs, float("inf"))

@@ -152,7 +152,7 @@ def generate_rows() -> Iterator[Row]:
             "basinscope": lambda: run_basinscope(table),
             "reference": lambda: results.update(reference=loop.run_experiments()),
         },
-        2,
+        1,
     )
     for experiment, values in results["reference"].items():
         measured = results["basinscope"]["measured"][results["basinscope"]["experiment"] == experiment]
@@ -161,5 +161,5 @@ def generate_rows() -> Iterator[Row]:
         flags = "--prompts", get_data_path("fold_prompts.csv"), "--draws", 0, "--no-figures"
         command_timing = run_command("study", "fold", "--out", output_directory, *flags)
     title = "The fold study's published experiments, GPT-2"
-    remark = f"{loop.pass_count // 2:,} unbatched forward passes"
+    remark = f"{loop.pass_count:,} unbatched forward passes"
     yield Row(title, seconds["basinscope"], "unbatched loop", seconds["reference"], command_timing, remark)

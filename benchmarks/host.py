@@ -20,33 +20,14 @@ from sklearn.metrics import adjusted_rand_score
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import basinscope
-from basinscope.model.engine.attention import AttentionPlan
-from basinscope.model.engine.attention_backend import AttentionOptions
-from basinscope.model.engine.token_tree import TokenTree
-from basinscope.model.requests import Request
 
 _RELEASE_COMMIT = "5ea77f8"  # 0.3.0
-
-
-def benchmark_planning() -> Row:
-    """The token trees of four passes, and their attention with and without Gemma 3's sliding window."""
-    prompts = np.random.default_rng(0).integers(50_000, size=(8, 3_200)).tolist()
-
-    def plan_passes() -> None:
-        for start in range(0, len(prompts), 2):
-            tree = TokenTree([Request([2, *prompt], layers=[61]) for prompt in prompts[start : start + 2]], 62)
-            for window in 0, 1_024:
-                options = AttentionOptions(window, 1.0, 0.0, None)
-                AttentionPlan(tree, tree.select_nodes(0)[0], options, torch.empty(0, 32, 128), 128)
-
-    return Row("Planning 8 prompts of 3,200 tokens", time_alternately({"": plan_passes}, 3)[""])
 
 
 def benchmark_long_capture() -> Row:
     name, text = MODELS["SmolLM2"], "The committee met again on day {} to review the harbour's accounts. "
     model, network = basinscope.load_model(name, device="cpu"), AutoModel.from_pretrained(name, dtype=torch.float32)
-    texts = ["".join(map(text.format, range(start, start + 500))) for start in (0, 500)]
-    prompts = [token_ids[:5_000] for token_ids in model.tokenizer(texts)["input_ids"]]
+    prompts = [model.tokenizer("".join(map(text.format, range(500))))["input_ids"][:5_000]]
     table, outputs = pd.DataFrame({"text": model.tokenizer.batch_decode(prompts)}), {}
 
     def capture(table: pd.DataFrame) -> None:
@@ -60,9 +41,9 @@ def benchmark_long_capture() -> Row:
         outputs["expected"] = np.array([output.hidden_states[21][0, -1] for output in states])
 
     capture(pd.DataFrame({"text": ["Loads the weights"]}))
-    seconds = time_alternately({"ours": partial(capture, table), "peer": run_transformers}, 2)
+    seconds = time_alternately({"ours": partial(capture, table), "peer": run_transformers}, 1)
     assert np.linalg.norm(outputs["actual"] - outputs["expected"]) < 1e-4 * np.linalg.norm(outputs["expected"])
-    return Row("Capture, SmolLM2, 2 prompts of 5,000 tokens", seconds["ours"], "plain transformers", seconds["peer"])
+    return Row("Capture, SmolLM2, a prompt of 5,000 tokens", seconds["ours"], "plain transformers", seconds["peer"])
 
 
 def save_model(directory: Path, width: int) -> Path:
@@ -146,7 +127,6 @@ def benchmark_cached_injection() -> Row:
 
 
 def generate_rows() -> Iterator[Row]:
-    yield benchmark_planning()
     yield benchmark_long_capture()
     yield benchmark_cached_injection()
     texts = pd.read_csv(get_data_path("banking77_train.csv"))["text"].tolist()

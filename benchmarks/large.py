@@ -1,20 +1,22 @@
-"""Every analysis on stores too large for exact distances, and how well a sample's basins agree with exact ones."""
+"""Analyses of stores too large for exact distances, and how well a sample's basins agree with exact ones."""
 
 import os
 import shutil
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import Row, run_command, time_command_best_of_three
+from common import Row, run_command, time_call, time_command_best_of_three
 from sklearn.metrics import adjusted_rand_score
 
 import basinscope
 
 _CLUSTER_FRACTIONS = np.array([0.4, 0.25, 0.15, 0.1, 0.06, 0.03, 0.01])
+_READ_BLOCK_ROWS = 20_480
 
 
 def create_store(count: int, directory: str, width: int = 768) -> str:
@@ -45,16 +47,7 @@ def measure_sample_agreement() -> Row:
             labels.append(basinscope.analyze_basins(store, draws=0, max_points=max_points).rows["basin"])
             seconds.append(time.perf_counter() - started)
     remark = f"ARI {adjusted_rand_score(*labels):.3f}; {labels[0].max() + 1} and {labels[1].max() + 1} basins"
-    return Row("Basins of 30,000 × 768, from a tenth", seconds[0], "our exact basins", seconds[1], remark=remark)
-
-
-def measure_wide_basins() -> Row:
-    """The largest exact fit, at the width of Gemma 3 27B."""
-    with tempfile.TemporaryDirectory() as directory:
-        store, start = create_store(20_000, directory, width=5_376), os.times()
-        measurements, end = run_command("analyze", "basins", store), os.times()
-    cpu_seconds = end.children_user + end.children_system - start.children_user - start.children_system
-    return Row("`analyze basins`, 20,000 × 5,376", command=measurements, remark=f"{cpu_seconds:.0f} s of CPU time")
+    return Row("Basins of 30,000 × 768, from a sample", seconds[0], "our exact basins", seconds[1], remark=remark)
 
 
 def measure_page_load(page: Path) -> float:
@@ -75,35 +68,43 @@ def measure_page_load(page: Path) -> float:
 
 def generate_rows() -> Iterator[Row]:
     yield measure_sample_agreement()
-    yield measure_wide_basins()
     with tempfile.TemporaryDirectory() as directory:
         store = create_store(100_000, directory)
-        options = {"direction": ["--toward", "group=0", "--away", "group=1"], "compare": [store]}
-        for name in "basins", "centroids", "layers", "project", "detours", "voids", "local", "direction", "compare":
-            for cached in Path(store).glob("results/*-*"):
-                cached.unlink()
-            yield Row(
-                f"`analyze {name}`, 100,000 × 768", command=run_command("analyze", name, store, *options.get(name, ()))
-            )
-
-
-def generate_report_rows() -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as directory:
-        store = create_store(100_000, directory)
+        yield measure_scoring(store)
+        for name in "basins", "layers", "clusters":
+            yield Row(f"`analyze {name}`, 100,000 × 768", command=run_command("analyze", name, store))
         measurements = run_command("report", store, "--out", page := Path(directory, "page.html"))
-        load_remark = f"; opens in {measure_page_load(page):.1f} s with no GPU" if shutil.which("chromium") else ""
-        yield Row(
-            "`report`, 100,000 × 768", command=measurements, remark=f"{page.stat().st_size / 1e6:.0f} MB{load_remark}"
-        )
+        load_remark = f"; opens in {measure_page_load(page):.1f} s" if shutil.which("chromium") else ""
+        remark = f"{page.stat().st_size / 1e6:.0f} MB{load_remark}"
+        yield Row("`report` of those, 100,000 × 768", command=measurements, remark=remark)
+
+
+def read_vectors(path: str) -> None:
+    store = basinscope.open(path)
+    for start in range(0, len(store), _READ_BLOCK_ROWS):
+        store.vectors(rows=np.arange(start, min(start + _READ_BLOCK_ROWS, len(store))))
+
+
+def measure_scoring(path: str) -> Row:
+    """The probe predicts a column that the scored store lacks, as a monitor's does."""
+    with tempfile.TemporaryDirectory() as directory:
+        prompts = basinscope.open(training := create_store(2_000, directory)).prompts
+        basinscope.annotate(training, prompts[["id"]].assign(is_first=prompts["group"] == "0"))
+        basinscope.analyze_probe(training, "is_first", name="monitor")
+        basinscope.direction_export(training, "monitor", file := Path(directory, "monitor.safetensors"))
+        command, seconds = run_command("analyze", "score", path, "--using", file), []
+        for _ in range(2):
+            basinscope.results(path, delete="score")
+            runs = partial(basinscope.analyze_score, path, file), partial(read_vectors, path)
+            seconds.append([time_call(run)[1] for run in runs])
+    ours, peer = np.min(seconds, axis=0)
+    title = f"`analyze score`, {len(basinscope.open(path)):,} × 768"
+    return Row(title, ours, "reading the vectors", peer, command)
 
 
 def generate_million_rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as directory:
         store = create_store(1_000_000, directory)
         yield Row("`info`, 1,000,000 × 768", command=time_command_best_of_three("info", store))
-        yield Row("`analyze basins`, 1,000,000 × 768", command=run_command("analyze", "basins", store))
-        yield Row(
-            "`analyze centroids`, 1,000,000 × 768",
-            command=run_command("analyze", "centroids", store),
-            remark="after basins",
-        )
+        yield measure_scoring(store)
+        yield Row("`analyze clusters`, 1,000,000 × 768", command=run_command("analyze", "clusters", store))

@@ -16,16 +16,16 @@ import basinscope
 from basinscope.core.layers import Site, get_hook_name
 
 _SITES = get_args(Site)
-_WORKLOAD_SIZES = {"banking77": 256, "templated": 256}
+_WORKLOAD_SIZES = {"banking77": 160}
 _BATCH_SIZES = (16, 32)
 
 
 def time_capture(model, texts: list[str], sites: tuple[Site, ...]) -> tuple[float, np.ndarray]:
-    """CPU seconds of all threads, with tokenizing and writing the store, and `[sites × layers, prompts, width]`."""
+    """The seconds, with tokenizing and writing the store, and `[sites × layers, prompts, width]`."""
     with tempfile.TemporaryDirectory() as directory:
-        start = time.process_time()
+        start = time.perf_counter()
         basinscope.capture_prompts(pd.DataFrame({"text": texts}), model, directory, tokens="last", site=sites)
-        seconds, store = time.process_time() - start, basinscope.open(directory)
+        seconds, store = time.perf_counter() - start, basinscope.open(directory)
         return seconds, np.stack([store.vectors(layer, site=site) for site in sites for layer in store.layers])
 
 
@@ -34,7 +34,7 @@ def time_transformer_lens(bridge, texts: list[str], batch_size: int) -> tuple[fl
     """Batches prompts by length, caches only the four sites, skips the output head, and saves nothing."""
     layer_count = bridge.cfg.n_layers
     hook_names = [get_hook_name(layer, site) for site in _SITES for layer in range(layer_count)]
-    start = time.process_time()
+    start = time.perf_counter()
     prompts = bridge.tokenizer(texts, add_special_tokens=False)["input_ids"]
     states = np.empty((len(hook_names), len(texts), bridge.cfg.d_model), np.float32)
     order = np.argsort(list(map(len, prompts)), kind="stable")
@@ -45,7 +45,7 @@ def time_transformer_lens(bridge, texts: list[str], batch_size: int) -> tuple[fl
         cache = bridge.run_with_cache(token_ids, names_filter=hook_names, stop_at_layer=layer_count)[1]
         last_tokens = torch.arange(len(rows)), torch.tensor([len(prompts[row]) - 1 for row in rows])
         states[:, rows] = torch.stack([cache[name][last_tokens].flatten(1) for name in hook_names])
-    return time.process_time() - start, states
+    return time.perf_counter() - start, states
 
 
 def generate_rows() -> Iterator[Row]:
@@ -63,8 +63,5 @@ def generate_rows() -> Iterator[Row]:
             for batch_size in _BATCH_SIZES
         ]
         (seconds, actual), (peer_seconds, expected) = (min(side, key=itemgetter(0)) for side in zip(*runs, strict=True))
-        error = compute_max_error(actual, expected)
-        assert error < 1e-4, title
-        resid_seconds = time_capture(model, texts, ("resid",))[0]
-        remark = f"CPU time; {resid_seconds:.2g} s for `resid` alone; worst relative error {error:.0e}"
-        yield Row(title, seconds, "TransformerLens", peer_seconds, remark=remark)
+        assert compute_max_error(actual, expected) < 1e-4, title
+        yield Row(title, seconds, "TransformerLens", peer_seconds)
