@@ -22,6 +22,8 @@ class Edit(ABC):
     layer: Layer
     component: Component = field(default="block", kw_only=True)
     position: int = field(default=-1, kw_only=True)
+    token_count: int = field(default=1, kw_only=True)
+    """The number of consecutive tokens from `position`."""
     onward: bool = field(default=False, kw_only=True)
     """Also apply to every later token, including generated ones."""
     newest: bool = field(default=False, kw_only=True)
@@ -47,7 +49,7 @@ class Edit(ABC):
 
     def get_positions(self, length: int) -> range:
         first = self.position % length
-        return range(first, length if self.onward else first + 1)
+        return range(first, length if self.onward else first + self.token_count)
 
 
 @dataclass(frozen=True, eq=False)

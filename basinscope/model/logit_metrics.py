@@ -17,6 +17,17 @@ def create_log_probability_metric(tokens: Sequence[int]) -> LogitMetric:
     return lambda logits, _: (logits[:, tokens].logsumexp(1) - logits.logsumexp(1)).clamp(max=0)
 
 
+def create_token_metric(tokens: Sequence[int]) -> LogitMetric:
+    """Two columns: the log of the tokens' total probability, and 1 if one of them has the top logit or else 0."""
+
+    def compute_metric(logits: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
+        token_logits = logits[:, tokens]
+        is_top = token_logits.amax(1) == logits.amax(1)
+        return torch.stack([(token_logits.logsumexp(1) - logits.logsumexp(1)).clamp(max=0), is_top.float()], dim=1)
+
+    return compute_metric
+
+
 def create_logit_difference_metric(tokens: Sequence[int], against: Sequence[int]) -> LogitMetric:
     """For sets of tokens, the log of the ratio of their probabilities."""
     return lambda logits, _: logits[:, tokens].logsumexp(1) - logits[:, against].logsumexp(1)
