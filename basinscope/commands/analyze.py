@@ -109,12 +109,14 @@ def clusters(
     ] = None,
     space: Annotated[FullSpace, Option(help="The space in which neighbors are found.")] = "whitened",
     sae: StoredSae = None,
-    draws: Annotated[int, Option(help="Null samples for p_null, and subsamples for stability. 0 disables both.")] = 10,
+    draws: Annotated[
+        int, Option(help="Null datasets to draw for p_null, and subsamples for stability. 0 disables both.")
+    ] = 10,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a captured or annotated column --name.")] = False,
     remove: _RemovedColumn = None,
     **options: Unpack[_ClusterDatasetOptions],
 ) -> Result:
-    """Group the prompts by what they are about, and save the labels as a column."""
+    """Group the prompts by what they are about. Saves the labels as a column."""
     return basinscope.analyze_clusters(
         store,
         name=name,
@@ -136,7 +138,7 @@ def layers(
     layer: AllLayers = "all",
     k: Annotated[int | None, Option(help="The number of clusters.", show_default="the best of 2 to 10")] = None,
     shuffles: Annotated[int, Option(help="Label permutations for p_shuffle, which noise passes too.")] = 0,
-    draws: Annotated[int, Option(help="Gaussian null samples for p_null. 0 disables it.")] = 39,
+    draws: Annotated[int, Option(help="Gaussian null datasets to draw for p_null. 0 disables it.")] = 39,
     space: FullSpaceOption = None,
     **options: Unpack[_LayerScanOptions],
 ) -> Result:
@@ -169,7 +171,7 @@ def project(
 )
 def basins(
     store: Store,
-    draws: Annotated[int, Option(help="Subsamples for the stability test. 0 disables it.")] = 10,
+    draws: Annotated[int, Option(help="Subsamples of the prompts to draw for stability. 0 disables it.")] = 10,
     eps: Annotated[float | None, Option(help="DBSCAN's radius.", show_default="chosen from the data")] = None,
     min_samples: Annotated[int, Option(help="The number of prompts within --eps of a core point.")] = 5,
     method: Annotated[ClusteringMethod, Option(help="HDBSCAN handles unequal densities.")] = "dbscan",
@@ -197,7 +199,7 @@ def detours(
     store: Store,
     pairs: Pairs = None,
     k: Annotated[int, Option(help="Neighbors per prompt in the graph.")] = 8,
-    draws: Annotated[int, Option(help="Prompts whose detours are the control. 0 disables the controls.")] = 50,
+    draws: Annotated[int, Option(help="Prompts to draw, whose detours are the control. 0 disables it.")] = 50,
     graphml: Annotated[Path | None, Option(metavar="FILE", help="Write the neighbor graph as GraphML.")] = None,
     space: SpaceOption = None,
     **options: Unpack[_GroupedSpaceOptions],
@@ -211,7 +213,7 @@ def detours(
 
 @register_command(analyze_group, example="analyze voids run.zarr --by group", cluster=True)
 def voids(store: Store, space: FullSpaceOption = None, **options: Unpack[_GroupedSpaceOptions]) -> Result:
-    """Test for a density minimum between each pair of basins or groups."""
+    """Test for a density minimum between basins or groups."""
     return basinscope.analyze_voids(store, space=space, **options)
 
 
@@ -219,11 +221,11 @@ def voids(store: Store, space: FullSpaceOption = None, **options: Unpack[_Groupe
 def local(
     store: Store,
     k: Annotated[int | None, Option(help="Neighbors per prompt.", show_default="20")] = None,
-    draws: Annotated[int, Option(help="Gaussian null samples. 0 disables them.")] = 3,
+    draws: Annotated[int, Option(help="Gaussian null datasets to draw as the control. 0 disables it.")] = 3,
     space: FullSpaceOption = None,
     **options: Unpack[_SpaceOptions],
 ) -> Result:
-    """Estimate the intrinsic dimension and the curvature around each prompt."""
+    """Estimate the dimension and the curvature around each prompt."""
     return basinscope.analyze_local(store, k=k, draws=draws, space=space, **options)
 
 
@@ -245,7 +247,7 @@ def direction(
     remove: _RemovedColumn = None,
     **options: Unpack[RowOptions],
 ) -> Result:
-    """Save the direction between two groups, and score each prompt along it."""
+    """Save the direction between two groups. Scores each prompt along it."""
     return basinscope.analyze_direction(
         store,
         toward,
@@ -272,10 +274,10 @@ def trajectories(
     store: Store,
     direction: ScoreDirection = None,
     by: GroupColumn = None,
-    draws: Annotated[int, Option(help="Random control directions. 0 disables them.")] = 999,
+    draws: Annotated[int, Option(help="Random directions to draw as the control. 0 disables it.")] = 999,
     **options: Unpack[_TrajectoryOptions],
 ) -> Result:
-    """Measure the velocity and curvature of the states that capture --generate stored."""
+    """Measure the velocity and curvature of decoded states. capture --generate stores them."""
     return basinscope.analyze_trajectories(store, direction=direction, by=by, draws=draws, **options)
 
 
@@ -283,7 +285,7 @@ def trajectories(
 def compare(
     store: Store,
     other: Annotated[str, Argument(metavar="OTHER", help="Another model's store of the same prompts.")],
-    draws: Annotated[int, Option(help="Permuted pairings for the null distributions. 0 disables them.")] = 99,
+    draws: Annotated[int, Option(help="Random pairings of the prompts to draw for p-values. 0 disables them.")] = 99,
     **options: Unpack[_ComparisonOptions],
 ) -> Result:
     """Compare two models' representations of the same prompts."""
@@ -334,7 +336,7 @@ def probe(
     sae: StoredSae = None,
     **options: Unpack[DatasetOptions],
 ) -> Result:
-    """Predict a column from each layer with a cross-validated linear model."""
+    """Find where a column is readable. Fits a cross-validated linear model at each layer."""
     return basinscope.analyze_probe(
         store,
         by,
@@ -381,7 +383,7 @@ def score(
     where: Where = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a captured or annotated column --name.")] = False,
 ) -> Result:
-    """Apply a saved probe, direction or clustering to a store's prompts or tokens."""
+    """Apply a saved probe, direction or clustering to a store. Scores its prompts or tokens."""
     return basinscope.analyze_score(
         store,
         using,

@@ -32,7 +32,7 @@ _SAE_LOADING_COMMANDS = {"sae encode", "sae train"}
 def batch(
     file: Annotated[str, Argument(metavar="FILE", help="One command per line. - is stdin.")],
 ) -> None:
-    """Run many commands in one process, loading the model and the stores once. Validates every line first."""
+    """Run many commands in one process. Validates every line first, and loads the model and the stores once."""
     for _ in _execute_batch(file, is_quiet=False):
         sys.stdout.flush()
 

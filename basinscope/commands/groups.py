@@ -1,6 +1,6 @@
 """The command groups, on which the other modules register their commands."""
 
-from collections import defaultdict
+import sys
 from functools import cache
 from typing import Annotated, Any
 
@@ -10,27 +10,42 @@ from typer.main import get_command
 
 from basinscope import __version__
 
-# The sections of `inject --help`.
-INTERPOLATION = "Interpolate between stored activations"
-FEATURES = "Edit SAE features"
-STEERING = "Steer along a direction"
-INSPECTION = "Read and patch activations"
+# The headings in each group's `--help`, and their commands in order. The guides' commands come first.
+_HELP_SECTIONS = {
+    "basinscope": {
+        "Main commands": "demo capture analyze report inject direction pack verify",
+        "Stores": "info results annotate merge import",
+        "SAEs and scripts": "sae batch",
+        "The studies' experiments": "study",
+    },
+    "analyze": {
+        "Main commands": "clusters nearest probe score diff basins",
+        "Maps, layers and directions": "project layers centroids compare direction cosines",
+        "The studies' experiments": "detours voids local trajectories",
+    },
+    "inject": {
+        "Main commands": "sweep controls generate patch lens interpolate",
+        "The studies' experiments on steering": (
+            "threshold distance swap damp heads components cross dominance temperature"
+        ),
+        "The studies' experiments on basins and SAE features": "boundary plane drift ablate walls alignment",
+    },
+}
 
 
 class _SectionedGroup(TyperGroup):
-    """Lists commands under their `rich_help_panel`, as typer does only with rich, which is slow to import."""
+    """Lists each command's whole first sentence under `_HELP_SECTIONS`. typer's headings need rich, a slow import."""
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
-        sections = defaultdict(list)
-        help_width = formatter.width - 6 - max(map(len, self.commands))
-        for name, command in self.commands.items():
-            sections[vars(command)["rich_help_panel"]].append((name, command.get_short_help_str(help_width)))
-        for title, rows in sections.items():
-            with formatter.section(title or "Other commands"):
-                formatter.write_dl(rows)
+        summaries = {name: command.get_short_help_str(sys.maxsize) for name, command in self.commands.items()}
+        for heading, names in _HELP_SECTIONS[self.name or ""].items():
+            with formatter.section(heading):
+                formatter.write_dl([(name, summaries[name]) for name in names.split() if name in summaries])
 
 
-root_group = Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+root_group = Typer(
+    name="basinscope", cls=_SectionedGroup, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 
 @root_group.callback(invoke_without_command=True)
@@ -54,8 +69,10 @@ def _add_group(name: str, description: str, group_class: type[TyperGroup] = Type
     return group
 
 
-analyze_group = _add_group("analyze", "Analyze a store. Does not require torch.")
+analyze_group = _add_group(
+    "analyze", "Cluster, probe, score or compare stores. Does not require torch.", _SectionedGroup
+)
 direction_group = _add_group("direction", "Export or import a direction as .npy, safetensors or GGUF.")
-sae_group = _add_group("sae", "Train a sparse autoencoder, store its codes, and describe its features.")
-inject_group = _add_group("inject", "Run the model with interventions derived from a store.", _SectionedGroup)
-study_group = _add_group("study", "Replicate a published study on your model, and test each of its claims.")
+sae_group = _add_group("sae", "Train an SAE, store its codes, and describe its features.")
+inject_group = _add_group("inject", "Steer or patch the model with a store's vectors.", _SectionedGroup)
+study_group = _add_group("study", "Replicate a published study on your model, claim by claim.")

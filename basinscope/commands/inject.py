@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, Unpack
 from typer import Option
 
 import basinscope
-from basinscope.commands.groups import FEATURES, INTERPOLATION, STEERING, inject_group
+from basinscope.commands.groups import inject_group
 from basinscope.commands.options import (
     AllowOtherModel,
     BasinOptions,
@@ -109,7 +109,6 @@ def _print_boundary(result: Result, as_json: bool, csv: Path | None, plot: Path 
 
 @register_command(
     inject_group,
-    section=INTERPOLATION,
     example="inject interpolate run.zarr --pair fact-0 story-0",
     print_result=_print_interpolation,
 )
@@ -121,7 +120,7 @@ def interpolate(
     locate: Annotated[bool, Option(help="Search between the steps for each flip and for the transition.")] = True,
     **options: Unpack[_PathOptions],
 ) -> Result:
-    """Interpolate from prompt A's state to prompt B's, and find where the output flips.
+    """Find where the output flips between two prompts' states.
 
     Without --pair, it selects one pair between the two largest basins and one within each.
     """
@@ -132,7 +131,6 @@ def interpolate(
 
 @register_command(
     inject_group,
-    section=INTERPOLATION,
     example="inject boundary run.zarr --by group --between fact story",
     print_result=_print_boundary,
 )
@@ -145,7 +143,7 @@ def boundary(
     seed: Seed = 0,
     **options: Unpack[_PathOptions],
 ) -> Result:
-    """Locate the boundary between two basins, with pairs within them as the control."""
+    """Locate the boundary between two basins. Pairs within each basin are the control."""
     return basinscope.inject_boundary(
         store, between=between, count=count, layer=layer, where=where, seed=seed, **options
     )
@@ -153,7 +151,6 @@ def boundary(
 
 @register_command(
     inject_group,
-    section=INTERPOLATION,
     example="inject plane run.zarr --ids fact-0 story-0 math-0 --plot plane.png",
     table=False,
 )
@@ -166,24 +163,22 @@ def plane(
     tokens: TokenChoice = None,
     **options: Unpack[SessionOptions],
 ) -> Result:
-    """Map the next token over the plane through three prompts' states."""
+    """Map the next token over the plane of three prompts' states."""
     return basinscope.inject_plane(store, ids, layer=layer, steps=steps, margin=margin, tokens=tokens, **options)
 
 
 @register_command(
     inject_group,
-    section=STEERING,
     example='inject distance run.zarr --prompt "It was 98." --layer all --metric digits --below 0.5',
     hidden=["line", "steps", "converged", "max_distance"],
 )
 def distance(store: Store, **options: Unpack[_DistanceOptions]) -> Result:
-    """Find the shortest perturbation, in any direction, that crosses a threshold."""
+    """Find the shortest perturbation that crosses a threshold. It searches all directions."""
     return basinscope.inject_distance(store, **options)
 
 
 @register_command(
     inject_group,
-    section=INTERPOLATION,
     example="inject drift run.zarr --pair fact-0 story-0",
     hidden=["layer", "text", "distances"],
 )
@@ -192,17 +187,18 @@ def drift(
     pairs: Pairs = None,
     layer: OneLayer = None,
     steps: Annotated[int, Option(help="Greedy steps to decode.")] = 40,
-    draws: Annotated[int, Option(help="States to displace from their basin. 0 disables that test.")] = 24,
+    draws: Annotated[
+        int, Option(help="Stored states to draw and displace from their basin. 0 disables that test.")
+    ] = 24,
     seed: Seed = 0,
     **options: Unpack[_InterpolationOptions],
 ) -> Result:
-    """Test whether basins attract: inject the state at a flip, and track it while decoding."""
+    """Test whether basins attract. Injects the state at a flip, and tracks it while decoding."""
     return basinscope.inject_drift(store, pairs, layer=layer, steps=steps, draws=draws, seed=seed, **options)
 
 
 @register_command(
     inject_group,
-    section=FEATURES,
     example='inject ablate run.zarr --sae my-sae --direction doubt --prompt "It might be"',
     hidden=["layer", "change", "baseline_text"],
 )
@@ -216,17 +212,17 @@ def ablate(
     ] = None,
     **options: Unpack[_AblationOptions],
 ) -> Result:
-    """Zero or clamp SAE features, and rank them by their effect on a direction's score."""
+    """Zero or clamp SAE features. Ranks them by their effect on a direction's score."""
     return basinscope.inject_ablate(store, sae, prompts, direction=direction, values=values or 0.0, **options)
 
 
-@register_command(inject_group, section=FEATURES, example="inject walls run.zarr --sae my-sae")
+@register_command(inject_group, example="inject walls run.zarr --sae my-sae")
 def walls(store: Store, sae: SaeOption, **options: Unpack[_BoundaryFeatureOptions]) -> Result:
-    """Find the features that separate two basins, and how far ablating each moves the flip."""
+    """Find the SAE features that separate two basins. Measures how far ablating each moves the flip."""
     return basinscope.inject_walls(store, sae, **options)
 
 
-@register_command(inject_group, section=FEATURES, example="inject alignment run.zarr --sae my-sae --direction doubt")
+@register_command(inject_group, example="inject alignment run.zarr --sae my-sae --direction doubt")
 def alignment(
     store: Store,
     sae: SaeOption,
@@ -234,5 +230,5 @@ def alignment(
     layer: ScoreLayer = None,
     **options: Unpack[_BoundaryFeatureOptions],
 ) -> Result:
-    """Test whether the features that ablation ranks highest switch near the boundary."""
+    """Test whether SAE features switch near the boundary. Uses those that ablation ranks highest."""
     return basinscope.inject_alignment(store, sae, direction=direction, layer=layer, **options)

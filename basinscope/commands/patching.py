@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Unpack
 from typer import Option
 
 import basinscope
-from basinscope.commands.groups import INSPECTION, inject_group
+from basinscope.commands.groups import inject_group
 from basinscope.commands.options import AllLayers, MetricOptions, RowOptions, SessionOptions
 from basinscope.commands.registration import register_command
 from basinscope.commands.terminal import emit_result
@@ -66,7 +66,7 @@ def _print_lens(result: Result, as_json: bool, csv: Path | None, plot: Path | No
     emit_result(result, as_json, csv, plot, hidden=["target_ids"])
 
 
-@register_command(inject_group, section=INSPECTION, example="inject lens run.zarr --by group", print_result=_print_lens)
+@register_command(inject_group, example="inject lens run.zarr --by group", print_result=_print_lens)
 def lens(
     store: Store,
     layer: AllLayers = "all",
@@ -81,7 +81,7 @@ def lens(
     reverse: Annotated[bool, Option("--reverse", help="Negate the direction.")] = False,
     **options: Unpack[_LensOptions],
 ) -> Result:
-    """List the tokens that vectors, centroids or directions predict: the logit lens."""
+    """List the tokens that vectors, centroids or directions predict. This is the logit lens."""
     return basinscope.inject_lens(
         store, layer=layer, top=top, target=target, by=by, direction=direction or None, reverse=reverse, **options
     )
@@ -89,7 +89,6 @@ def lens(
 
 @register_command(
     inject_group,
-    section=INSPECTION,
     example='inject patch run.zarr --pair mary john --target " John" --against " Mary" --plot patch.png',
     table=False,
     hidden=["each_pair"],
@@ -110,8 +109,9 @@ def patch(
     joint: Annotated[bool, Option("--joint", help="Patch the positions together, not one at a time.")] = False,
     **options: Unpack[_PatchOptions],
 ) -> Result:
-    """Run a target prompt with one state of a source prompt, by layer and position or head.
+    """Find the states that carry a behavior, by activation patching.
 
+    Runs a target prompt with one state of a source prompt, by layer and position or head.
     It prints the largest effects. --csv, --json and --plot give the whole grid.
     """
     return basinscope.inject_patch(store, pairs, site=site, layer=layer, position=position, joint=joint, **options)

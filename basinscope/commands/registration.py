@@ -26,7 +26,6 @@ def register_command[F: Callable[..., Result]](
     *,
     example: str,
     name: str | None = None,
-    section: str | None = None,
     cluster: bool = False,
     figure: bool = True,
     table: bool = True,
@@ -67,7 +66,7 @@ def register_command[F: Callable[..., Result]](
         vars(invoke)["__signature__"] = Signature(list(parameters.values()))
         invoke.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters.values()}
         epilog = f"Example: basinscope {example}"
-        group.command(command_name, help=function.__doc__, epilog=epilog, rich_help_panel=section)(invoke)
+        group.command(command_name, help=function.__doc__, epilog=epilog)(invoke)
         return function
 
     return register

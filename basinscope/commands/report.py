@@ -43,7 +43,7 @@ def report(
     seed: Seed = 0,
     progress: bool = False,
 ) -> Result:
-    """Write an HTML page with the findings, an explorer and every cached result. Does not require torch."""
+    """Write an HTML page with the findings, a map and every result. Does not require torch."""
     return basinscope.write_report(
         store,
         out,

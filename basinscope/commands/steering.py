@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, Unpack
 from typer import Option
 
 import basinscope
-from basinscope.commands.groups import STEERING, inject_group
+from basinscope.commands.groups import inject_group
 from basinscope.commands.options import (
     AllLayers,
     Default,
@@ -103,7 +103,7 @@ def _print_result(hidden: list[str], result: Result, as_json: bool, csv: Path | 
 def _register_steering_command[F: Callable[..., Result]](example_options: str, **settings: Any) -> Callable[[F], F]:
     def register(function: F) -> F:
         example = f'inject {function.__name__} run.zarr {example_options} --prompt "It was 98." --metric digits'
-        return register_command(inject_group, section=STEERING, example=example, **settings)(function)
+        return register_command(inject_group, example=example, **settings)(function)
 
     return register
 
@@ -117,7 +117,7 @@ def sweep(
     alphas: Annotated[str | None, Option(help="0,20,30 or 0:40:5.", show_default="from 0 to the norm")] = None,
     **options: Unpack[_SweepOptions],
 ) -> Result:
-    """Measure the metric for each prompt, layer and steering coefficient, with its mean change and its cost."""
+    """Measure the effect and the cost of steering. Gives the metric for each prompt, layer and coefficient."""
     return basinscope.inject_sweep(store, direction, alphas=alphas, **options)
 
 
@@ -125,11 +125,13 @@ def sweep(
 def threshold(
     store: Store,
     direction: DirectionOption,
-    draws: Annotated[int, Option(help="Resamples of the direction's prompts, for a 95% interval.")] = 0,
+    draws: Annotated[
+        int, Option(help="Bootstrap resamples to draw of the direction's prompts, for a 95% interval.")
+    ] = 0,
     seed: Seed = 0,
     **options: Unpack[_SearchOptions],
 ) -> Result:
-    """Find the smallest coefficient at which the metric crosses a threshold."""
+    """Find the smallest coefficient that crosses a threshold."""
     return basinscope.inject_threshold(store, direction, draws=draws, seed=seed, **options)
 
 
@@ -138,12 +140,12 @@ def controls(
     store: Store,
     direction: DirectionOption,
     alpha: Alpha,
-    draws: Annotated[int, Option(help="Control directions of each kind.")] = 100,
+    draws: Annotated[int, Option(help="Random directions to draw for each kind of control.")] = 100,
     shuffled: Annotated[bool, Option(help="Include the directions from shuffled labels.")] = True,
     covariance: Annotated[bool, Option(help="Include random directions with the stored states' covariance.")] = True,
     **options: Unpack[_ControlOptions],
 ) -> Result:
-    """Compare a direction with isotropic, shuffled-label and covariance-matched directions."""
+    """Compare a direction with random ones. They are isotropic, shuffled-label and covariance-matched."""
     return basinscope.inject_controls(
         store, direction, alpha=alpha, draws=draws, shuffled=shuffled, covariance=covariance, **options
     )
@@ -156,7 +158,7 @@ def swap(
     to: Annotated[str, Option(help="A projection; or toward or away, for that group's mean.")] = "toward",
     **options: Unpack[_LayerOptions],
 ) -> Result:
-    """Set the state's projection on a direction, and keep its orthogonal component."""
+    """Set the state's projection on a direction. Keeps its orthogonal component."""
     return basinscope.inject_swap(store, direction, to=to, **options)
 
 
@@ -204,11 +206,11 @@ def cross(
     alpha: Alpha,
     directions: Directions = None,
     read_layer: Annotated[int | None, Option(help="The layer of the scores.", show_default="the deepest")] = None,
-    draws: Annotated[int, Option(help="Random control directions.")] = 20,
+    draws: Annotated[int, Option(help="Random directions to draw as the control.")] = 20,
     seed: Seed = 0,
     **options: Unpack[_LayerOptions],
 ) -> Result:
-    """Steer along each direction, and measure the score along every other."""
+    """Steer along each direction, and read the others' scores."""
     return basinscope.inject_cross(
         store, directions, alpha=alpha, read_layer=read_layer, draws=draws, seed=seed, **options
     )
@@ -222,7 +224,7 @@ def dominance(
     layer: AllLayers = "all",
     **options: Unpack[_DominanceOptions],
 ) -> Result:
-    """Steer with opposite signs at two layers, and find which determines the output."""
+    """Steer with opposite signs at two layers. Finds which determines the output."""
     return basinscope.inject_dominance(store, direction, alpha=alpha, layer=layer, **options)
 
 
@@ -233,7 +235,7 @@ def temperature(
     temperatures: Annotated[str, Option(help="The divisors of the attention scores.")] = "0.5:2:0.25",
     **options: Unpack[_SearchOptions],
 ) -> Result:
-    """Find the threshold at each attention temperature, and fit a power law."""
+    """Find the threshold at each attention temperature. Fits a power law."""
     return basinscope.inject_temperature(store, direction, temperatures=temperatures, **options)
 
 

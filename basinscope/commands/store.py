@@ -67,7 +67,7 @@ def pack(
     overwrite: OverwriteFile = False,
     progress: bool = False,
 ) -> Result:
-    """Write a store, or a subset of its layers and prompts, to one archive file."""
+    """Write a store to one archive file. It can hold a subset of the layers and prompts."""
     sites = [parse_site(name) for name in site or ()]
     return basinscope.pack(
         store,
@@ -111,7 +111,7 @@ def results(
         Option(metavar="NAME", help="Delete the entry of this name, or all results of this method. Repeatable."),
     ] = None,
 ) -> Result:
-    """List or delete a store's cached results, directions and added columns."""
+    """List or delete cached results, directions and added columns."""
     return basinscope.results(store, delete=delete)
 
 

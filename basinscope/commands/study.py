@@ -61,7 +61,9 @@ class _FoldStudyOptions(TargetOptions, _StudyOptions, total=False):
     text_column: TextColumn
     metric: Annotated[MetricName | None, Option(help="Any but kl.", show_default="from --target, or else digits")]
     line: Annotated[float | None, Option(help="The metric's threshold.", show_default="0.5, or 0 for logits")]
-    draws: Annotated[int, Option(help="Resamples per interval. 0 disables the slower controls."), Default(40)]
+    draws: Annotated[
+        int, Option(help="Bootstrap resamples to draw per interval. 0 also disables the slower controls."), Default(40)
+    ]
 
 
 @register_command(root_group, example="demo", print_result=print_summary)
@@ -75,7 +77,7 @@ def demo(
     ] = False,
     **options: Unpack[LoadingOptions],
 ) -> Result:
-    """Capture a small pretrained model, find its basins, and interpolate between them."""
+    """Run a whole job on a small pretrained model."""
     return basinscope.demo(out, model=model, overwrite=overwrite, **options)
 
 
@@ -92,5 +94,5 @@ def basins(
 
 @register_command(study_group, example=f"study fold --model {GPT2} --out fold", print_result=print_summary)
 def fold(out: StudyDirectory, model: ModelName = GPT2, **options: Unpack[_FoldStudyOptions]) -> Result:
-    """Test whether the model switches sharply between two interpretations. Run it again to resume."""
+    """Test whether the model switches sharply between interpretations. Run it again to resume."""
     return basinscope.study_fold(out, model=model, **options)

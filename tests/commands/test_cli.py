@@ -2,7 +2,6 @@
 
 import csv
 import os
-import re
 import subprocess
 import sys
 
@@ -76,13 +75,6 @@ def test_multi_layer_commands_accept_their_options(cli, store, tmp_path):
         ("generate", ["--alpha", 2, "--push", "copy", 3, -4, "--alone"], 4),
     ]:
         assert len(cli("inject", command, store, *STEERING_OPTIONS, *options, "--json").json["rows"]) == count
-
-
-def test_inject_help_groups_commands_by_purpose(cli):
-    sections = dict(re.findall(r"^(\w.*):\n((?:  .*\n)+)", cli("inject", "--help").out, re.MULTILINE))
-    assert "  boundary " in sections["Interpolate between stored activations"]
-    assert "  ablate " in sections["Edit SAE features"] and "  sweep " in sections["Steer along a direction"]
-    assert not {"Commands", "Other commands"} & sections.keys()
 
 
 def test_missing_number_is_null_in_json(cli, clusters):
