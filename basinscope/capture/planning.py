@@ -11,20 +11,19 @@ import numpy as np
 from basinscope.capture.append import find_rows_to_append
 from basinscope.capture.heads import get_head_shape
 from basinscope.capture.measures import MeasurePlan, plan_measures
-from basinscope.capture.tokenization import TokenTableBuilder
 from basinscope.core import limits
 from basinscope.core.errors import InputError
 from basinscope.core.hub import format_model_name
 from basinscope.core.layers import EMBED, Layer, LayerChoice, Site, parse_layers
 from basinscope.model.formatting import PromptFormat, RowFormatter, TokenizerLike, create_renderer, get_added_token_ids
-from basinscope.prompts.selection import find_column
 from basinscope.prompts.table import PromptTable
 from basinscope.store.chat_time import get_chat_time
 from basinscope.store.reader import StoreReader
 from basinscope.store.schema.layout import StoreLayout
 from basinscope.store.schema.manifest import ActivationKey, ArrayKey, GenerationSpec, HeadShape
-from basinscope.store.schema.token_choices import get_span_column, has_stored_positions, is_mean_choice
+from basinscope.store.schema.token_choices import has_stored_positions, is_mean_choice, resolve_span_column
 from basinscope.store.schema.tokens import TokenTable
+from basinscope.tokenization.table_builder import TokenTableBuilder
 
 _DEFAULT_TOKEN_CHOICES = ("last", "mean")
 _MAX_WINDOW_TOKENS = 32_768
@@ -188,7 +187,7 @@ def _resolve_activation_keys(
     if selection.layer is not None:
         layers = parse_layers(selection.layer, model_layers, "the model", all_includes_embed=True)
     manifest = base.manifest if base is not None else None
-    requested_choices = [_resolve_span_column(choice, columns) for choice in selection.token_choices]
+    requested_choices = [resolve_span_column(choice, columns) for choice in selection.token_choices]
 
     def get_choices(site: Site) -> Sequence[str]:
         stored = list(manifest.get_site_layers(site) or manifest.token_choices) if manifest else []
@@ -219,12 +218,6 @@ def _resolve_activation_keys(
         for choice in get_choices(site)
         if not is_mean_choice(choice)
     }
-
-
-def _resolve_span_column(choice: str, columns: Sequence[str]) -> str:
-    """Spell a span's column as the prompt table does."""
-    column = get_span_column(choice)
-    return choice.replace(f":{column}", f":{find_column(columns, column)}", 1) if column else choice
 
 
 def _describe_first_token_spans(tokens: TokenTable) -> list[str]:

@@ -165,12 +165,12 @@ class InjectionSession:
     ) -> list[list[int]]:
         """Return each prompt's token ids, with the chat settings of the store's capture unless `raw`."""
         prompt_format = PromptFormat(bos=self.stored_format.bos) if raw else self.formatter.shared_format
-        chat_time = self._get_chat_time(prompt_format) if prompt_format.chat and prompts else None
+        chat_time = self.resolve_chat_time(prompt_format) if prompt_format.chat and prompts else None
         names = [str(prompt)[:40] for prompt in prompts]
         encoded = encode_prompts(self.model, names, prompts, prompt_format, chat_time, row_formats)
         return [prompt.ids for prompt in encoded]
 
-    def _get_chat_time(self, prompt_format: PromptFormat) -> datetime | None:
+    def resolve_chat_time(self, prompt_format: PromptFormat) -> datetime | None:
         """Return the time at which the store's prompts were rendered, if the chat template reads the clock."""
         if self.model.chat_template != self.store.provenance.get("chat_template"):
             raise InputError(

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 import basinscope
 from basinscope import InputError
-from basinscope.capture.tokenization import TokenTableBuilder
 from basinscope.model.formatting import PromptFormat
 from basinscope.store.opening import open_store
 from basinscope.store.schema.token_choices import get_choice_group_name
+from basinscope.tokenization.table_builder import TokenTableBuilder
 from tests.support.tiny_models import CONTEXT, save_checkpoint
 
 CONVERSATION = [

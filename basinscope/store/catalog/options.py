@@ -7,6 +7,7 @@ from typing import Any
 from basinscope.core.errors import InputError
 from basinscope.prompts.fields import find_field
 from basinscope.prompts.selection import split_condition
+from basinscope.store.schema.token_choices import get_span_column
 
 COLUMN_PARAMETERS = (
     "by",
@@ -18,6 +19,8 @@ COLUMN_PARAMETERS = (
     "against_column",
     "source_column",
 )
+TOKEN_PARAMETERS = ("at", "position")
+"""Their value may be a span, which names a column."""
 CONDITION_PARAMETERS = ("where", "toward", "away", "train", "calibrate")
 
 
@@ -29,6 +32,10 @@ def list_read_columns(parameters: Mapping[str, Any], columns: Collection[str]) -
             with suppress(InputError):
                 is_condition = parameter in CONDITION_PARAMETERS
                 names.append(split_condition(text, columns)[0] if is_condition else find_field(columns, text).column)
+    for parameter in TOKEN_PARAMETERS:
+        for column in filter(None, map(get_span_column, _iterate_strings(parameters.get(parameter)))):
+            with suppress(InputError):
+                names.append(find_field(columns, column).column)
     return list(dict.fromkeys(names))
 
 

@@ -1,22 +1,38 @@
-"""The names that `--tokens` accepts, and their properties."""
+"""The token names of `--tokens`, `--at` and `--position`, and their properties."""
 
 import re
+from collections.abc import Collection, Sequence
 
 from basinscope.core.errors import InputError
+from basinscope.prompts.selection import find_column
 from basinscope.store.schema.checksums import compute_checksum
 
-TOKEN_CHOICE = r"^(last|last-user|mean|all|response|generated|-[1-9][0-9]{0,6}|span(-end)?:.+)$"
+_PROMPT_TOKENS = r"last|last-user|response|-[1-9][0-9]{0,6}|span(-end)?:.+"
+TOKEN_CHOICE = rf"^(mean|all|generated|{_PROMPT_TOKENS})$"
 
 
 def parse_token_choice(value: str | int) -> str:
+    """Parse `capture --tokens`."""
+    return parse_prompt_tokens(value, "--tokens", ("mean", "all", "generated"))
+
+
+def parse_prompt_tokens(value: str | int, option: str, other_names: Sequence[str] = ()) -> str:
+    """Normalize a name of consecutive tokens in a prompt, or one of the `other_names` that `option` accepts."""
     kind, separator, column = str(value).strip().partition(":")
     choice = kind.lower() + separator + column.strip()
-    if not re.fullmatch(TOKEN_CHOICE, choice):
+    if choice not in other_names and not re.fullmatch(_PROMPT_TOKENS, choice):
+        names = ", ".join(["last", "-N (such as -2)", "last-user", *other_names, "response"])
         raise InputError(
-            f"Unknown --tokens {value!r}. Use last, -N (such as -2), last-user, mean, all, response, generated, "
-            "span:COLUMN or span-end:COLUMN. A span may end in :first or :last."
+            f"Unknown {option} {value!r}. Use {names}, span:COLUMN or span-end:COLUMN. A span may end in :first or "
+            ":last."
         )
     return "last" if choice == "-1" else choice
+
+
+def resolve_span_column(choice: str, columns: Collection[str]) -> str:
+    """Spell a span's column as the prompt table does."""
+    column = get_span_column(choice)
+    return choice.replace(f":{column}", f":{find_column(columns, column)}", 1) if column else choice
 
 
 def get_span_column(choice: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Locates the tokens of `--tokens response`, `span:COLUMN` and `span-end:COLUMN` in an encoded prompt."""
+"""Locates the tokens of `response`, `span:COLUMN` and `span-end:COLUMN` in an encoded prompt."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -52,6 +52,8 @@ class SpanLocator:
     """Returns the text to tokenize for a content and a prefill."""
     includes_first_token: bool
     """Whether a span of several tokens may start at position 0, as in releases up to 0.3.0."""
+    option: str
+    """The option that error messages name."""
 
     def find_token_range(self, choice: str) -> tuple[int, int]:
         """The `[start, stop)` positions that `choice` reads. They include tokens that only overlap its text."""
@@ -60,13 +62,13 @@ class SpanLocator:
         start, stop = self._locate_span(text, choice, column) if column else self._locate_response(text)
         if (removed := encoded.removed_characters) and stop > removed.start:
             if start < removed.stop:
-                raise self._create_error(f"loses text of --tokens {choice} to --truncate. Shorten or remove it")
+                raise self._create_error(f"loses text of {self.option} {choice} to --truncate. Shorten or remove it")
             start, stop = start - len(removed), stop - len(removed)
         first = int(encoded.ends.searchsorted(start, side="right"))
         last = find_token_ending_at(encoded.ends, min(stop, int(encoded.ends[-1])))
         if last < first:
             raise self._create_error(
-                f"has no token at the text of --tokens {choice}. That needs a tokenizer that reports offsets"
+                f"has no token at the text of {self.option} {choice}. That needs a tokenizer that reports offsets"
             )
         if first == 0 < last and not self.includes_first_token:  # that state's norm would dominate the mean
             first = 1
@@ -78,7 +80,7 @@ class SpanLocator:
         index = len(parts) - 2 if ends_with_answer else len(parts) - 1
         if not parts[index].strip():
             raise self._create_error(
-                "has no answer for --tokens response. End it with an assistant message, or pass one with "
+                f"has no answer for {self.option} response. End it with an assistant message, or pass one with "
                 '--prefill "{COLUMN}". For the model\'s own answer, use --generate N --tokens generated'
             )
         before, _, after = self._render_marked(index, 0, len(parts[index])).partition(_MARKER)
@@ -102,7 +104,7 @@ class SpanLocator:
         if len(matches) > 1 and not occurrence:
             raise RepeatedSpanError(
                 self.row["id"],
-                f"contains {description} {len(matches):,} times. Choose one with --tokens {choice}:first or "
+                f"contains {description} {len(matches):,} times. Choose one with {self.option} {choice}:first or "
                 f"{choice}:last",
             )
         index, offset = matches[-1 if occurrence == "last" else 0]

@@ -1,4 +1,4 @@
-"""Builds a capture's token table, with each row's prefill and the positions of its token choices."""
+"""Builds the token table of prompts, with each row's prefill and the positions of its token choices."""
 
 import re
 from array import array
@@ -10,13 +10,13 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from basinscope.capture.spans import SpanError, SpanLocator, combine_span_errors
 from basinscope.core.errors import InputError
 from basinscope.model.chat_template import Messages
 from basinscope.model.formatting import PromptFormat, PromptRenderer, RowFormatter, TokenizerLike, encode_prompts
 from basinscope.prompts.conversations import parse_messages
 from basinscope.store.schema.token_choices import get_span_column
 from basinscope.store.schema.tokens import TokenTable, compute_offsets
+from basinscope.tokenization.spans import SpanError, SpanLocator, combine_span_errors
 
 
 @dataclass(frozen=True)
@@ -31,15 +31,23 @@ class TokenTableBuilder:
     json_columns: Collection[str] = ()
     is_legacy: bool = False
     """These two are those of the `PromptTable`."""
+    option: str = "--tokens"
+    """The option that error messages name."""
+    includes_first_token: bool = False
+    """Whether a span of several tokens may start at position 0. With `is_legacy`, it always may."""
 
-    def build(self, table: pd.DataFrame, chats: Mapping[int, Messages]) -> tuple[TokenTable, int]:
-        """Return the tokens of `table`, and the number of truncated prompts. `chats` is keyed by its index."""
+    def build(
+        self, table: pd.DataFrame, chats: Mapping[int, Messages], formats: Sequence[PromptFormat] | None = None
+    ) -> tuple[TokenTable, int]:
+        """Return the tokens of `table`, and the number of truncated prompts.
+
+        `chats` is keyed by the table's index. `formats` replace those that `formatting` gives each row.
+        """
         prompt_ids, formatting = table["id"].tolist(), self.formatting
         contents = [chats.get(row, text) for row, text in zip(table.index, table["text"], strict=True)]
-        source_columns = [name for name in table if re.fullmatch("(source_)+text", name)]
-        if self.is_text_renamed and source_columns:  # a span or a prefill names the file's column
-            table = table.assign(text=table[max(source_columns, key=len)])
-        formats = RowFormatter(formatting, list(table), is_legacy=self.is_legacy).fill_rows(table, self.json_columns)
+        table = self._restore_text_column(table)
+        formats = self.fill_formats(table) if formats is None else formats
+        includes_first_token = self.includes_first_token or self.is_legacy
         renderer, span_errors = PromptRenderer(self.model, formatting, self.chat_time), list[SpanError]()
         columns = {
             name: table[name].tolist() for name in ("id", *filter(None, map(get_span_column, self.range_choices)))
@@ -62,7 +70,13 @@ class TokenTableBuilder:
             for choice, positions in ranges.items():
                 cells = {name: values[row] for name, values in columns.items()}
                 locator = SpanLocator(
-                    cells, contents[row], formats[row].prefill, prompt, partial(render, row), self.is_legacy
+                    cells,
+                    contents[row],
+                    formats[row].prefill,
+                    prompt,
+                    partial(render, row),
+                    includes_first_token,
+                    self.option,
                 )
                 try:
                     positions[row] = locator.find_token_range(choice)
@@ -73,6 +87,18 @@ class TokenTableBuilder:
         ids_array, ends_array, last_user_array = (np.asarray(values, np.int32) for values in (ids, ends, last_user))
         text_array, offsets = np.array(texts, dtype=object), compute_offsets(lengths)
         return TokenTable(text_array, ids_array, ends_array, offsets, last_user_array, ranges), truncated_count
+
+    def fill_formats(self, table: pd.DataFrame) -> list[PromptFormat]:
+        """Return each row's format, with the fields of `--system` and `--prefill` filled in."""
+        formatter = RowFormatter(self.formatting, list(table), is_legacy=self.is_legacy)
+        return formatter.fill_rows(self._restore_text_column(table), self.json_columns)
+
+    def _restore_text_column(self, table: pd.DataFrame) -> pd.DataFrame:
+        """A span or a prefill that names `text` means the file's column."""
+        source_columns = [name for name in table if re.fullmatch("(source_)+text", name)]
+        if self.is_text_renamed and source_columns:
+            return table.assign(text=table[max(source_columns, key=len)])
+        return table
 
     def add_missing_ranges(self, stored: TokenTable, table: pd.DataFrame, chat_columns: Collection[str]) -> TokenTable:
         """Locate new token choices in stored prompts, by rendering `table`, the stored prompt table, again."""
