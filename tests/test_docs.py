@@ -40,11 +40,8 @@ def manual_model(tmp_path_factory):
     "pages",
     [
         ["README.md"],
-        ["docs/guides/explore.md"],
-        ["docs/guides/monitor.md"],
         ["docs/guides/share.md"],
         ["docs/capture.md", "docs/clusters.md", "docs/report.md"],
-        ["docs/sites.md"],
         ["docs/saes.md"],
         ["docs/steering.md"],
         ["docs/patching.md"],
@@ -56,8 +53,7 @@ def manual_model(tmp_path_factory):
 def test_shell_examples_run(cli, manual_model, pages):
     copy_example_files()
     prompts = pd.read_csv("examples/prompts.csv").groupby("group").head(7)
-    prompts.to_csv("prompts.csv", index=False)
-    prompts.assign(answer="yes").to_csv("pairs.csv", index=False)
+    prompts.to_csv("examples/prompts.csv", index=False)
     np.save("states.npy", np.random.default_rng(0).normal(size=(len(prompts), 8)))
     for page in pages:
         commands = read_commands(ROOT / page)
@@ -71,7 +67,7 @@ def test_shell_examples_run(cli, manual_model, pages):
 def test_python_example_runs():
     exec(read_first_code_block("python.md", "python"), names := {})
     assert names["basins"].rows["basin"].tolist() == [0] * 8 + [1] * 8
-    assert names["flips"].rows["flipped"].any() and names["thresholds"].rows["status"].tolist() == ["crossed"]
+    assert names["flips"].rows["flipped"].any()
 
 
 @pytest.mark.parametrize(
@@ -103,8 +99,18 @@ def test_readme_links_to_every_page():
     assert [page for page in PAGES[1:] if f"]({page.relative_to(ROOT).as_posix()}) |" not in readme] == []
 
 
+def test_manual_has_at_most_24_000_words():
+    pages = [page for page in PAGES if page.name not in {"cli.md", "api.md"}]
+    assert sum(len(page.read_text("utf-8").split()) for page in pages) <= 24_000
+
+
+def test_no_figure_is_marked_as_from_an_older_release():
+    pages = [*PAGES, ROOT / "benchmarks" / "README.md"]
+    assert [page.name for page in pages if re.search("[†‡]", page.read_text("utf-8"))] == []
+
+
 def test_links_resolve():
-    for page in *PAGES, ROOT / "CHANGELOG.md":
+    for page in *PAGES, ROOT / "CHANGELOG.md", ROOT / "benchmarks" / "README.md":
         for target, _, anchor in (
             link.partition("#") for link in re.findall(r"\]\(([^):]+)\)", page.read_text("utf-8"))
         ):

@@ -266,11 +266,9 @@ def test_documented_examples_run(cli, tmp_path, monkeypatch):
     basinscope.analyze_direction("run.zarr", "id=0", "id=1", name="doubt")
     labels = {"id": range(24), "truth": ["true", "false"] * 12, "dataset": np.repeat(["cities", "animals"], 12)}
     pd.DataFrame(labels).to_csv("labels.csv", index=False)
-    for line in (read_example("annotations.md", "sh") + read_example("probes.md", "sh")).splitlines():
+    for line in (read_example("stores.md", "sh") + read_example("probes.md", "sh")).splitlines():
         output = cli(*line.split()[1:])
         assert output.code == 0 and output.out, (line, output.err)
-    exec(read_example("annotations.md", "python"), variables := {})
-    assert variables["vectors"].shape == (24, 4)
 
 
 def test_unlabeled_prompts_and_rare_classes_are_left_out(datasets):

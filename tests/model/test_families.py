@@ -27,9 +27,15 @@ from tests.support.tiny_models import (
 )
 
 _PAGE = (Path(__file__).parents[2] / "docs" / "models.md").read_text("utf-8")
+_SUPPORT_LEVELS = {  # token tree, key-value cache, sites
+    "Everything": [True, True, True],
+    "Only the residual stream": [True, True, False],
+    "Only the residual stream, unshared": [False, False, False],
+}
 TABLE = {
-    family: [cell == "yes" for cell in cells.split(" | ")]
-    for family, cells in re.findall(r"^\|[^|]+\| `(\w+)` \| ((?:yes|no)\b.*) \|$", _PAGE, re.MULTILINE)
+    family: _SUPPORT_LEVELS[level]
+    for level, families in re.findall(r"^\| (\w[^|]*) \| (`.*`) \|$", _PAGE.partition("|---|---|")[2], re.MULTILINE)
+    for family in re.findall(r"`(\w+)`", families)
 }
 PROMPTS = [[0, 40, 41, 42, 43, 44, 45, 46], [0, 40, 41, 42, 90], [0, 7]]
 VECTOR = np.random.default_rng(0).standard_normal(64, dtype=np.float32)

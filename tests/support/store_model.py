@@ -1,4 +1,4 @@
-"""An in-memory model of a store and of its saved items, as docs/annotations.md describes them."""
+"""An in-memory model of a store and of its saved items, as docs/stores.md describes them."""
 
 from dataclasses import dataclass, field, replace
 

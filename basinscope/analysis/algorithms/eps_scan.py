@@ -1,4 +1,13 @@
-"""Chooses DBSCAN's `eps` from the data, without labels. docs/methods.md gives the rule and its error rates."""
+"""Chooses DBSCAN's `eps` from the data, without labels.
+
+1. Scan a log grid, from the `eps` at which the first clusters form to the one at which all points are one cluster.
+2. For each pair of nearby clusters, project their points, and the noise nearest to them, on the line between their
+   centroids. Find the deepest valley, and its p-value under uniform density.
+3. Keep a split only if some valley is significant after correction for the search.
+4. Select the split that divides the most points most evenly across its valleys, or else one cluster.
+
+benchmarks/README.md has the rule's error rates.
+"""
 
 from dataclasses import dataclass
 from functools import partial

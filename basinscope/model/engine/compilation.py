@@ -9,7 +9,8 @@ from basinscope.model.adapter import ModelAdapter
 
 Backend = str | Callable[..., object]
 
-# Compilation saves memory traffic in proportion to tokens × blocks × width. docs/gpu.md derives the break-even point.
+# Compilation saves memory traffic in proportion to tokens × blocks × width. The break-even point is an estimate:
+# 30 s of compilation, against a saving of 2 ms in each block for 8,192 tokens of width 5,376.
 _BREAK_EVEN_VALUES = 7e11
 
 

@@ -1,4 +1,15 @@
-"""The whole procedure on an array: embedding, partition and controls."""
+"""The whole procedure on an array: embedding, partition and controls.
+
+1. Keep the leading principal components of the space. Repeated vectors count once from here on.
+2. In `whitened`, also whiten by the scatter between each point and its neighbors, as linear discriminant analysis does
+   with classes. This shrinks the directions along which similar prompts differ.
+3. Run Leiden on the shared-nearest-neighbor graph at several resolutions, and refine each partition with k-means, so
+   that a label is the nearest centroid.
+4. Leiden splits any dataset, so test for structure: modularity finds many overlapping clusters, and a density valley a
+   few separate ones. The tests run until one rejects, with a Bonferroni correction for their number.
+
+The constants were tuned on synthetic data and on the sets of benchmarks/clusters.py that are not marked as held out.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
