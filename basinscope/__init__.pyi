@@ -1,6 +1,5 @@
 # The public API. lazy_loader reads this file at run time, and imports each name on first use.
 
-from .analysis.atlas import sae_atlas as sae_atlas
 from .analysis.basins import analyze_basins as analyze_basins
 from .analysis.centroids import analyze_centroids as analyze_centroids
 from .analysis.clusters import analyze_clusters as analyze_clusters
@@ -8,6 +7,7 @@ from .analysis.compare import analyze_compare as analyze_compare
 from .analysis.cosines import analyze_cosines as analyze_cosines
 from .analysis.detours import analyze_detours as analyze_detours
 from .analysis.direction import analyze_direction as analyze_direction
+from .analysis.features.atlas import sae_atlas as sae_atlas
 from .analysis.graph import neighbour_graph as neighbour_graph
 from .analysis.layer_scan import analyze_layers as analyze_layers
 from .analysis.local import analyze_local as analyze_local

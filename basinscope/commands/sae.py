@@ -18,9 +18,13 @@ from basinscope.commands.options import (
     StoredSae,
 )
 from basinscope.commands.registration import register_command
+from basinscope.commands.terminal import emit_result, print_table
 
 if TYPE_CHECKING:
     from basinscope import Result, Store
+
+_PRINTED_COLUMNS = ("feature", "separates", "auc", "frequency", "max")
+_PRINTED_FEATURE_COUNT = 15
 
 
 class _TrainingOptions(RowOptions, total=False):
@@ -76,18 +80,39 @@ def encode(
     )
 
 
+def _print_atlas(result: Result, as_json: bool, csv: Path | None, plot: Path | None) -> None:
+    """Print the columns that fit in a terminal, with a line for each context. `--csv` and `--json` have them all."""
+    rows = result.rows
+    if not (as_json or csv or rows.empty):
+        columns = ["layer"] * (rows["layer"].nunique() > 1) + [name for name in _PRINTED_COLUMNS if name in rows]
+        shown = rows.head(len(result.parameters["features"]) or _PRINTED_FEATURE_COUNT)
+        records = [
+            (dict.fromkeys(record, "") if index else record) | {"contexts": context}
+            for record, contexts in zip(shown[columns].to_dict("records"), shown["contexts"], strict=True)
+            for index, context in enumerate(contexts)
+        ]
+        print_table(records, max_rows=len(records))
+        if len(shown) < len(rows):
+            print(f"… and {len(rows) - len(shown):,} more features; --csv FILE or --json gives all.\n")
+    emit_result(result, as_json, csv, plot, table=False, hidden=["featured", "sae_fingerprint"])
+
+
 @register_command(
     sae_group,
     example="sae atlas run.zarr --csv features.csv --plot features.png",
-    hidden=["mean_when_active", "universal", "top_prompts"],
+    print_result=_print_atlas,
 )
 def atlas(
     store: Store,
     sae: StoredSae = None,
     by: GroupColumn = None,
     top: Annotated[int, Option(help="Top prompts to list per feature.")] = 3,
+    features: Annotated[
+        list[int] | None,
+        Option("--feature", help="List only this feature, in detail, and embed it in the report. Repeatable."),
+    ] = None,
     layer: OneLayer = None,
     **options: Unpack[_AtlasOptions],
 ) -> Result:
-    """List the prompts, groups and basins that activate each feature. Does not require torch."""
-    return basinscope.sae_atlas(store, sae=sae, by=by, top=top, layer=layer, **options)
+    """List the tokens, prompts and groups that activate each feature. Does not require torch."""
+    return basinscope.sae_atlas(store, sae=sae, by=by, top=top, features=features, layer=layer, **options)

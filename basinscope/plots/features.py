@@ -5,9 +5,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
-from scipy.sparse import csc_array
 
-from basinscope.analysis.atlas import pool_by_prompt
+from basinscope.analysis.data.current_basins import resolve_groups
+from basinscope.analysis.features.entries import compute_group_frequencies
+from basinscope.analysis.features.maxima import read_feature_block
 from basinscope.core.result import Result
 from basinscope.core.text import escape_control_characters
 from basinscope.plots.maps import load_result_dataset
@@ -41,7 +42,9 @@ def draw_atlas(panel: SubFigure, result: Result) -> None:
     ]:
         left.scatter("frequency", "mean_when_active", s=12, color=color, linewidths=0, rasterized=True, data=rows[mask])
         entries.append((f"{name} ({mask.sum():,})", {"color": color, "marker": "o"}))
-    title = f"{len(rows):,} of {summary['features']:,} features are active at layer {summary['layer']}"
+    title = (
+        f"{summary['features_that_fire']:,} of {summary['features']:,} features are active at layer {summary['layer']}"
+    )
     left.set(title=title, xlabel="fraction of prompts", ylabel="mean activation when active")
     left.set_xscale("log" if len(rows) else "linear")
     left.xaxis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
@@ -53,11 +56,11 @@ def draw_atlas(panel: SubFigure, result: Result) -> None:
 def _draw_marker_heatmap(axes: Axes, result: Result, groups: list[dict]) -> None:
     dataset, names = load_result_dataset(result), [group["name"] for group in groups]
     features = pd.Index([feature for group in groups for feature in group["best_markers"][:_MARKERS_PER_GROUP]])
-    codes = csc_array(dataset.vectors[:, pd.Index(dataset.features).get_indexer(features.unique())])
-    prompt_codes, _, first_points = pool_by_prompt(codes, dataset.rows)
-    labels = dataset.prompts[result.parameters["by"]].to_numpy()[first_points]
-    frequencies = pd.DataFrame(prompt_codes.toarray() != 0).groupby(labels).mean().loc[names]
-    image = axes.imshow(frequencies.T, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    all_groups = resolve_groups(dataset, result.parameters["by"])
+    frequencies = compute_group_frequencies(dataset, read_feature_block(dataset, features.unique()), all_groups)
+    image = axes.imshow(
+        frequencies[:, list(map(all_groups.names.index, names))], cmap="Blues", vmin=0, vmax=1, aspect="auto"
+    )
     axes.figure.colorbar(image, label="fraction of the group on which it is active")
     set_tick_labels(axes.xaxis, names, 16, rotation=35, ha="right")
     set_tick_labels(axes.yaxis, features.unique(), fontsize=8)

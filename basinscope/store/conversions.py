@@ -13,6 +13,8 @@ from basinscope.store.lazy import create_lazy_vectors
 from basinscope.store.reader import StoreReader
 from basinscope.store.schema.manifest import ActivationKey
 
+_MAX_COPIED_CELL_LENGTH = 100
+
 
 def build_point_table(store: StoreReader, key: ActivationKey, rows: np.ndarray) -> pd.DataFrame:
     """One row per vector of the prompts at `rows`, indexed by prompt row. A token's id is `PROMPT:POSITION`."""
@@ -23,6 +25,9 @@ def build_point_table(store: StoreReader, key: ActivationKey, rows: np.ndarray) 
     ids = [
         f"{name}:{position}" for name, length in zip(prompts["id"], lengths, strict=True) for position in range(length)
     ]
+    # As objects, the tokens of a prompt share its long cells. An Arrow column would copy them for each token.
+    long_columns = [name for name in prompts if prompts[name].str.len().mean() > _MAX_COPIED_CELL_LENGTH]
+    prompts = prompts.astype(dict.fromkeys(long_columns, object))
     return prompts.iloc[np.repeat(np.arange(len(prompts)), lengths)].assign(id=ids)
 
 

@@ -65,11 +65,16 @@ def evaluate_basins(dataset: Dataset, clustering: ClusteringConfig, subsample_co
     return basins
 
 
+def fit_basins(dataset: Dataset, clustering: ClusteringConfig) -> Result:
+    """Return the basins of the fitted points only: no outlier, and none outside the sample."""
+    dataset.require_points(max(2, clustering.min_samples), "Finding basins", ", or lower --min-samples")
+    compute = partial(_compute_basins, dataset, clustering)
+    return get_or_compute_result(BASINS, dataset.create_context(), asdict(clustering), compute)
+
+
 def assign_basins(dataset: Dataset, clustering: ClusteringConfig) -> Result:
     """A point outside the sample joins the basin of its nearest sampled point, if that is within `eps`."""
-    dataset.require_points(max(2, clustering.min_samples), "Finding basins", ", or lower --min-samples")
-    context, parameters = dataset.create_context(), asdict(clustering)
-    fitted = get_or_compute_result(BASINS, context, parameters, partial(_fit_basins, dataset, clustering))
+    fitted, context, parameters = fit_basins(dataset, clustering), dataset.create_context(), asdict(clustering)
     if dataset.is_complete:
         return fitted
 
@@ -105,7 +110,7 @@ def _describe_basins(
     return rows, {**summary, "each_basin": each_basin.to_dict("records")}
 
 
-def _fit_basins(dataset: Dataset, clustering: ClusteringConfig) -> Result:
+def _compute_basins(dataset: Dataset, clustering: ClusteringConfig) -> Result:
     labels, eps, tree = clustering.run(dataset.distances, dataset.valley_distances)
     basin_count, steps = int(labels.max()) + 1, scan_eps(tree, labels) if tree else []
     rows, summary = _describe_basins(FullDataset(dataset.prompts, dataset.rows, dataset.vectors), labels, slice(None))

@@ -11,7 +11,13 @@ import pandas as pd
 
 from basinscope.analysis.algorithms.clustering import ClusteringConfig
 from basinscope.analysis.algorithms.dbscan import NOISE
-from basinscope.analysis.data.basin_fit import BASINS, DEFAULT_SUBSAMPLE_COUNT, assign_basins, evaluate_basins
+from basinscope.analysis.data.basin_fit import (
+    BASINS,
+    DEFAULT_SUBSAMPLE_COUNT,
+    assign_basins,
+    evaluate_basins,
+    fit_basins,
+)
 from basinscope.analysis.data.dataset import Dataset
 from basinscope.analysis.data.pipeline import analyze_each_layer
 from basinscope.analysis.data.selection import Selection
@@ -86,17 +92,20 @@ class Groups:
         return "group" if self.column else "basin"
 
 
-def resolve_groups(dataset: Dataset, by: str | None = None, options: BasinOptions = CURRENT) -> Groups:
+def resolve_groups(
+    dataset: Dataset, by: str | None = None, options: BasinOptions = CURRENT, *, fitted_only: bool = False
+) -> Groups:
     """The values of column `by`, else the basins of explicit `options`, else the current or the default basins.
 
-    Call it before `Dataset.include_ids`, which changes the sample that basins would be fitted on.
+    Call it before `Dataset.include_ids`, which changes the sample that basins would be fitted on. With `fitted_only`,
+    the basins' labels cover only the fitted points, whose ids are in `Groups.basins`.
     """
     if by is not None:
         if not (groups := _group_by_column(dataset, by)).names:
             raise InputError(f"No selected prompt has a label in column {groups.column!r}. Change --by or --where.")
         return groups
     fit_dataset, clustering, sample = _resolve_fit(dataset, options)
-    basins, parameters = assign_basins(fit_dataset, clustering), asdict(clustering)
+    basins, parameters = (fit_basins if fitted_only else assign_basins)(fit_dataset, clustering), asdict(clustering)
     if fit_dataset is not dataset:
         parameters["basin_sample"] = sample
     summary = {"basins_used": describe_clustering(basins.summary)}
@@ -109,12 +118,14 @@ def resolve_column_groups(dataset: Dataset, by: str | None) -> Groups | None:
     return _group_by_column(dataset, by or "group") if by or "group" in dataset.prompts else None
 
 
-def resolve_optional_groups(dataset: Dataset, by: str | None = None, options: BasinOptions = CURRENT) -> Groups | None:
+def resolve_optional_groups(
+    dataset: Dataset, by: str | None = None, options: BasinOptions = CURRENT, *, fitted_only: bool = False
+) -> Groups | None:
     """For a consumer that works without basins. None if `dataset` has too few points for the default clustering."""
     is_too_small = by is None and len(dataset) < ClusteringConfig.min_samples
     if is_too_small and _resolve_fit(dataset, options)[1] == ClusteringConfig():
         return None
-    return resolve_groups(dataset, by, options)
+    return resolve_groups(dataset, by, options, fitted_only=fitted_only)
 
 
 def analyze_current_basins(

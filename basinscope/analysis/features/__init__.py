@@ -1,0 +1,1 @@
+"""`sae atlas`, and the entries of the report's feature panel."""
