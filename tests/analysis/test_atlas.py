@@ -89,8 +89,8 @@ def test_examples_have_the_activation_of_each_token(encoded, cli):
             ends = [0, *(end for _, end in offsets[prompt])]
             assert "".join(example["tokens"]) == table["text"][prompt][ends[start] : ends[start + count]]
             if example["quantile"]:
-                fraction_below = (values[values > 0] <= values[prompt]).mean()
-                assert fraction_below == pytest.approx(example["quantile"], abs=0.06)
+                low, high = np.quantile(values[values > 0], example["quantile"] + np.array([-0.06, 0.06]))
+                assert low - 1e-4 <= example["activation"] <= high + 1e-4
     assert [example["quantile"] for example in result["rows"][1]["examples"]][9:] == [
         None,
         *np.repeat([0.75, 0.5, 0.25], 2),
