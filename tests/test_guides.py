@@ -3,7 +3,7 @@
 import pandas as pd
 import pytest
 
-from tests.support.guides import DOCS, copy_example_files, run_guide
+from tests.support.guides import DOCS, copy_example_files, read_guide, run_guide
 
 pytestmark = pytest.mark.slow
 
@@ -12,6 +12,39 @@ pytestmark = pytest.mark.slow
 def change_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     copy_example_files()
+
+
+def test_exploration_guide(cli):
+    capture, clusters, nearest, basins, report = run_guide(cli, "explore")
+    page = read_guide("explore")
+
+    assert f"has {capture['summary']['prompts']} prompts on eight topics" in page
+    assert (clusters["summary"]["clusters"], clusters["summary"]["ari_with_groups"]) == (8, 1)
+    assert any(f'"{", ".join(cluster["keywords"])}"' in page for cluster in clusters["summary"]["each_cluster"])
+    assert [row["label"] for row in nearest["rows"]] == ["cooking"] * 3
+
+    assert f"finds {basins['summary']['basins']} basins" in page
+    assert basins["summary"]["ari_with_groups"] < 0.1 and basins["summary"]["explained_by_last_token"] > 0.8
+    assert any("last token" in note for note in basins["summary"]["notes"])
+    assert report["summary"]["findings"].startswith("8 clusters")
+
+
+def test_monitor_guide(cli):
+    _, probe, _, _, prompt_scores, token_scores, _ = (output["summary"] for output in run_guide(cli, "monitor"))
+    page = read_guide("monitor")
+
+    splits = pd.read_csv("examples/requests.csv")["split"]
+    assert (
+        f"has {len(splits)} requests: {sum(splits == 'train')} to train on, {probe['calibration_negatives']} negatives "
+        f"to set the threshold, and {prompt_scores['prompts']} new ones"
+    ) in page
+    assert f"accuracy is {probe['accuracy']:.2f}, against {probe['text_baseline']:.2f} for" in page
+    for scores, sentence in (
+        (prompt_scores, "marks {} of the {} banking requests, and {} of the {} others"),
+        (token_scores, "highest: {} of {}, and {} of {}."),
+    ):
+        hit_count = scores["flagged"] - scores["false_positives"]
+        assert sentence.format(hit_count, scores["positives"], scores["false_positives"], scores["negatives"]) in page
 
 
 def test_probe_and_intervention_guides(cli):
