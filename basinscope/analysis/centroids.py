@@ -21,7 +21,7 @@ from basinscope.analysis.data.sources import DataSource, open_source
 from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError
 from basinscope.core.layers import LayerChoice, Site
-from basinscope.core.methods import RELEASES_BEFORE_0_3, Method
+from basinscope.core.methods import Method
 from basinscope.core.result import Result
 from basinscope.core.types import ClusteringMethod, Space
 from basinscope.prompts.selection import RowCondition
@@ -32,7 +32,6 @@ from basinscope.store.result_cache import get_or_compute_result
 CENTROIDS = Method(
     "centroids",
     version=4,
-    faulty_releases=(*RELEASES_BEFORE_0_3, "0.3.0"),
     title="Centroids",
     description="Each group's centroid, size and radius.",
     report_order=60,

@@ -38,7 +38,6 @@ from basinscope.store.result_cache import get_or_compute_result
 CLUSTERS: Method = Method(
     "clusters",
     version=4,
-    faulty_releases=("0.3.0",),
     title="Clusters",
     description="Leiden communities of the prompts' vectors, tested against unimodal distributions.",
     report_order=5,

@@ -22,7 +22,7 @@ from basinscope.analysis.probes.folds import plan_folds
 from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError, require_at_least
 from basinscope.core.layers import LayerChoice, Site
-from basinscope.core.methods import RELEASES_BEFORE_0_3, Method
+from basinscope.core.methods import Method
 from basinscope.core.result import Result
 from basinscope.core.types import ClusteringMethod, VectorSpace
 from basinscope.prompts.columns import read_labels
@@ -34,7 +34,6 @@ from basinscope.store.schema.checksums import compute_checksum
 COMPARISON = Method(
     "comparison",
     version=5,
-    faulty_releases=(*RELEASES_BEFORE_0_3, "0.3.0"),
     title="Across models",
     description="Similarity of two models' representations of the same prompts.",
     report_order=130,

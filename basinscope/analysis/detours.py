@@ -23,7 +23,7 @@ from basinscope.analysis.graph import build_graph, build_labeled_graph, require_
 from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError, require_at_least
 from basinscope.core.layers import LayerChoice, Site
-from basinscope.core.methods import RELEASES_BEFORE_0_3, Method
+from basinscope.core.methods import Method
 from basinscope.core.outputs import check_output_paths
 from basinscope.core.result import Result
 from basinscope.core.types import ClusteringMethod, Space
@@ -35,7 +35,6 @@ from basinscope.store.result_cache import get_or_compute_result
 DETOURS = Method(
     "detours",
     version=4,
-    faulty_releases=(*RELEASES_BEFORE_0_3, "0.3.0"),
     title="Detours",
     description="Geodesic distance ÷ Euclidean distance. p_gaussian tests the ratio against a Gaussian null.",
     report_order=70,

@@ -25,7 +25,7 @@ from basinscope.analysis.probes.folds import (
 from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError
 from basinscope.core.layers import LayerChoice, Site
-from basinscope.core.methods import RELEASES_BEFORE_0_3, Method
+from basinscope.core.methods import Method
 from basinscope.core.result import Result
 from basinscope.core.types import FullSpace
 from basinscope.prompts.selection import RowCondition, find_column, parse_conditions, select_rows
@@ -40,7 +40,6 @@ from basinscope.store.schema.checksums import compute_checksum
 SCORES = Method(
     "scores",
     version=2,
-    faulty_releases=(*RELEASES_BEFORE_0_3, "0.3.0"),
     title="Directions",
     description="Each prompt's score along the direction between two groups.",
     report_order=90,

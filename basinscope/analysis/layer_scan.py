@@ -34,7 +34,7 @@ from basinscope.core.cluster import current_cluster
 from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError, require_at_least
 from basinscope.core.layers import LayerChoice, Site
-from basinscope.core.methods import RELEASES_BEFORE_0_3, Method
+from basinscope.core.methods import Method
 from basinscope.core.progress import track_progress
 from basinscope.core.result import Result, to_jsonable
 from basinscope.core.types import FullSpace
@@ -47,7 +47,6 @@ from basinscope.store.result_cache import get_or_compute_result
 LAYERS = Method(
     "layers",
     version=6,
-    faulty_releases=(*RELEASES_BEFORE_0_3, "0.3.0"),
     title="Layers",
     description="Cluster quality per layer. p_null tests against unimodal data.",
     report_order=30,

@@ -15,7 +15,7 @@ from basinscope.analysis.data.sources import DataSource, open_source
 from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError
 from basinscope.core.layers import LayerChoice, Site
-from basinscope.core.methods import RELEASES_BEFORE_0_3, Method
+from basinscope.core.methods import Method
 from basinscope.core.result import Result
 from basinscope.core.types import ClusteringMethod, Projection
 from basinscope.prompts.columns import read_labels
@@ -26,7 +26,6 @@ from basinscope.store.result_cache import get_or_compute_result
 PROJECTION = Method(
     "projection",
     version=3,
-    faulty_releases=(*RELEASES_BEFORE_0_3, "0.3.0"),
     title="Projection",
     description="The prompts in two dimensions.",
     report_order=45,

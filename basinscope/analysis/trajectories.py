@@ -16,7 +16,7 @@ from basinscope.analysis.data.sources import get_trajectory_checksum, iterate_tr
 from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import require_at_least
 from basinscope.core.layers import LayerChoice
-from basinscope.core.methods import RELEASES_BEFORE_0_3, Method
+from basinscope.core.methods import Method
 from basinscope.core.result import Result
 from basinscope.core.types import VectorSpace
 from basinscope.prompts.columns import read_labels
@@ -30,7 +30,6 @@ from basinscope.store.schema.checksums import compute_checksum
 TRAJECTORIES = Method(
     "trajectories",
     version=2,
-    faulty_releases=(*RELEASES_BEFORE_0_3, "0.3.0"),
     title="Trajectories",
     description="Velocity and curvature of the residual stream during decoding.",
     report_order=120,

@@ -22,7 +22,7 @@ from basinscope.analysis.data.sources import DataSource, open_source
 from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError
 from basinscope.core.layers import LayerChoice, Site
-from basinscope.core.methods import RELEASES_BEFORE_0_3, Method
+from basinscope.core.methods import Method
 from basinscope.core.result import Result
 from basinscope.core.types import ClusteringMethod, FullSpace
 from basinscope.prompts.selection import RowCondition
@@ -32,7 +32,6 @@ from basinscope.store.result_cache import get_or_compute_result
 VOIDS = Method(
     "voids",
     version=4,
-    faulty_releases=(*RELEASES_BEFORE_0_3, "0.3.0"),
     title="Voids",
     description="Tests for a density minimum between each pair of groups.",
     report_order=50,

@@ -27,8 +27,6 @@ def format_command(method: Method, result: Result, store_name: str) -> str:
         values |= method.override_options(values)
     if values.get("kinds"):  # the pairs were derived from the groups that the other options select
         del values["pairs"]
-    if _lacks_basin_parameters(result):
-        values["method"] = "dbscan"
     # A default must be written out where the column's origin would replace it.
     inherited = _read_inherited_options(result)
     omitted = [(name, value) for name, value in _OMITTED_DEFAULTS if inherited.get(name, value) == value]
@@ -46,17 +44,6 @@ def _read_inherited_options(result: Result) -> dict[str, Any]:
         with suppress(InputError):  # the column was deleted
             return read_column_options(result.source, by)
     return {}
-
-
-def _lacks_basin_parameters(result: Result) -> bool:
-    """Results of releases up to 0.2.1 have no `method` parameter. They used the default basins."""
-    parameters = result.parameters
-    uses_basins = (
-        result.method in ("atlas", "comparison")
-        or (result.method in ("voids", "boundary", "drift", "walls", "alignment") and not parameters.get("by"))
-        or (result.method in ("detours", "interpolation") and not parameters.get("by") and "kind" in result.rows)
-    )
-    return uses_basins and "method" not in parameters
 
 
 def _format_option(option: Any, value: Any) -> list[str]:

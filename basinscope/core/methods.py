@@ -12,8 +12,6 @@ if TYPE_CHECKING:
 
     from basinscope.core.result import Result
 
-RELEASES_BEFORE_0_3 = ("0.1.0", "0.2.0", "0.2.1")
-
 _registry: dict[str, Method] = {}
 
 
@@ -25,9 +23,7 @@ class Method:
     """The value of `Result.method`, and the prefix of its cache files: lowercase letters only, if it is cached."""
     _: KW_ONLY
     version: int = 1
-    """Part of the cache key. Increment it when the output changes."""
-    faulty_releases: tuple[str, ...] = ()
-    """The releases whose saved results of this method may be wrong. The report leaves those out."""
+    """Increment it when the output changes. Results of another version are neither served nor reported."""
     title: str | None = None
     """The heading of its report section. An intermediate result has none, and is not reported."""
     description: str = ""

@@ -21,16 +21,6 @@ PathLike = str | os.PathLike[str]
 REPORT_SIGNATURE = b'<meta name="generator" content="basinscope'
 _MODEL_FILE_SUFFIXES = {".bin", ".jinja", ".json", ".model", ".npz", ".pt", ".py", ".safetensors", ".txt"}
 _INDEX_NAME = ".basinscope-outputs.json"
-# Releases up to 0.2.1 wrote no index. Maps each of their outputs to the file that identifies it and bytes in that file.
-_UNINDEXED_OUTPUTS = {
-    "findings.csv": ("", b"experiment,quantity,published,measured,"),
-    "findings.json": ("", b'{"rows": [{"experiment": '),
-    "map.png": ("", b"Matplotlib"),
-    "flips.png": ("", b"Matplotlib"),
-    "figures/*.png": ("", b"Matplotlib"),
-    "tables/*.csv": ("", b"\r\n"),
-    "sae": ("cfg.json", b'"d_sae": 256,'),
-}
 
 
 def check_output_paths(outputs: Mapping[str, PathLike | None], inputs: Iterable[object] = ()) -> None:
@@ -213,19 +203,10 @@ class OutputDirectory:
 
     def _read_index(self) -> dict[str, str | None]:
         index_path = self.path / _INDEX_NAME
-        if index_path.is_file():
-            try:
-                return dict(json.loads(index_path.read_bytes()))
-            except (TypeError, ValueError) as error:
-                raise InputError(f"{index_path} is not a valid index. Delete it, or choose another --out.") from error
-        if not _is_store_directory(self.path / "store.zarr"):
-            return {}
-        return {
-            path.relative_to(self.path).as_posix(): _compute_digest(path)
-            for pattern, (member, signature) in _UNINDEXED_OUTPUTS.items()
-            for path in self.path.glob(pattern)
-            if has_signature(path / member, signature)
-        }
+        try:
+            return dict(json.loads(index_path.read_bytes())) if index_path.is_file() else {}
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{index_path} is not a valid index. Delete it, or choose another --out.") from error
 
     def _write_index_entry(self, name: str, digest: str | None) -> None:
         self._digests[name] = digest

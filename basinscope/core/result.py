@@ -34,8 +34,6 @@ class Result:
     """The store or array that was analyzed. Figures read their projections from it."""
     cache_key: str | None = None
     """Identifies a cached result, and is part of the key of every result that is computed from it."""
-    release: str | None = None
-    """The release that saved it, where it was read by listing a store's results."""
 
     def to_json(self) -> str:
         """Return the JSON object that `--json` prints."""

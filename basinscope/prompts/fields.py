@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from basinscope.core.errors import InputError, format_choices
-from basinscope.core.methods import RELEASES_BEFORE_0_3
 from basinscope.prompts.conversations import parse_messages
 from basinscope.prompts.selection import find_column
 
@@ -105,7 +104,7 @@ def escape_fields(text: str) -> str:
 def uses_legacy_rendering(provenance: Mapping[str, Any]) -> bool:
     """Whether a release up to 0.3.0 started the store. Later runs keep the first run's `versions`."""
     versions = provenance.get("versions")
-    return not isinstance(versions, dict) or versions.get("basinscope") in (None, *RELEASES_BEFORE_0_3, "0.3.0")
+    return not isinstance(versions, dict) or versions.get("basinscope") in (None, "0.1.0", "0.2.0", "0.2.1", "0.3.0")
 
 
 def list_field_names(text: str) -> list[str]:

@@ -8,15 +8,13 @@ from typing import Any
 
 from basinscope.analysis.data.basin_fit import BASINS, STABILITY
 from basinscope.analysis.scoring.score import SCORE, TURN_COLUMNS
-from basinscope.core.errors import DamagedStoreError, InputError
+from basinscope.core.errors import DamagedStoreError
 from basinscope.core.methods import get_method
 from basinscope.core.result import Result
 from basinscope.core.text import escape_control_characters
-from basinscope.plots.maps import load_result_dataset
 from basinscope.prompts.selection import describe_spelling_variants
 from basinscope.report.formatting import format_count
 from basinscope.store.reader import StoreReader
-from basinscope.store.result_cache import explain_fault
 from basinscope.store.schema.manifest import ActivationKey
 
 _GROUP_KEYS = ("group", "groups", "each_group", "universal_in", "marks_groups")
@@ -56,20 +54,12 @@ def get_activation_key(result: Result) -> ActivationKey:
 
 def list_shown_results(store: StoreReader, omitted_columns: Collection[str], omissions: Omissions) -> list[Result]:
     """Return the current results that have a section, without any value of `omitted_columns`."""
-    current, shown = store.results.list_current_results(), []
+    current = store.results.list_current_results()
     current_keys = {result.cache_key for result in current}
     for key in (file.key for file in store.results.list_files() if file.key not in current_keys):
         if not _is_intermediate(method_name := key.removeprefix("findings-").partition("-")[0]):
-            omissions.add(method_name, "outdated, recomputed since or corrupt")
-    for result in current:
-        if _is_intermediate(result.method) or _is_sample_fit(result):
-            continue
-        if reason := explain_fault(result.method, result.release):
-            omissions.add(result.method, reason)
-        elif _was_fitted_on_outliers(result):
-            omissions.add(result.method, "fitted on outliers by an earlier release")
-        else:
-            shown.append(result)
+            omissions.add(method_name, "outdated or corrupt")
+    shown = [result for result in current if not _is_intermediate(result.method) and not _is_sample_fit(result)]
     return remove_omitted_columns(store, shown, omitted_columns, omissions)
 
 
@@ -126,7 +116,7 @@ def list_basin_keys(store: StoreReader) -> list[ActivationKey]:
     origins = [item.origin for item in store.catalog.list_items("basins")]
     for file in store.results.list_files():
         with suppress(DamagedStoreError):
-            origins += [store.results.read_origin(file)] if file.key.startswith(f"{STABILITY.name}-") else []
+            origins += [file.read_origin()] if file.key.startswith(f"{STABILITY.name}-") else []
     return [key for key in store.manifest.activation_keys if any(key.path in origin.vectors for origin in origins)]
 
 
@@ -140,13 +130,3 @@ def _is_sample_fit(result: Result) -> bool:
     return result.method == BASINS.name and len(result.rows) < result.summary.get(
         "points", result.summary.get("prompts", 0)
     )
-
-
-def _was_fitted_on_outliers(result: Result) -> bool:
-    """Return whether an earlier release computed `result` from rows that analyses now exclude."""
-    if "saved_by" not in result.summary or "space" not in result.parameters or "outliers" in result.summary:
-        return False
-    try:
-        return bool(len(load_result_dataset(result).outlier_indices))
-    except InputError, KeyError, TypeError, ValueError:  # its parameters do not select a dataset of this store
-        return False

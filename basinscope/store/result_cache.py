@@ -1,6 +1,6 @@
 """Results that can be computed again, each with its origin. A read-only store's are in the user's cache directory."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -61,15 +61,19 @@ def get_or_compute_result(
     parameters = to_jsonable(context.merge_parameters(parameters))
 
     def build_key() -> list[Any]:
-        return [method.version, *context.get_cache_key(), *map(_get_dependency_key, depends_on)]
+        return [*context.get_cache_key(), *map(_get_dependency_key, depends_on)]
 
-    cache, activation_keys = context.cache, context.activation_keys
-    result = cache.read_result(method.name, build_key(), parameters, activation_keys) if cache else None
-    if result is None:
+    def compute_result() -> Result:
         result = context.compute_result(compute)
-        result = replace(result, summary=to_jsonable(result.summary), parameters=parameters)
-        if cache:
-            result = cache.write_result(method.name, build_key(), result, activation_keys)
+        return replace(result, summary=to_jsonable(result.summary), parameters=parameters)
+
+    if cache := context.cache:
+        origin = cache.create_origin(method, parameters, context.activation_keys)
+        if (result := cache.read_result(origin, build_key())) is None:
+            result = compute_result()  # it may load a model, which changes the key
+            result = cache.write_result(origin, build_key(), result)
+    else:
+        result = compute_result()
     context.finalize_result(result)
     return result
 
@@ -84,31 +88,29 @@ class ResultCache:
         self._store_files = store.container.files
         self._cache_files = DirectoryBackend(get_cache_directory() / "results" / store.manifest_checksum)
 
-    def read_result(
-        self, method_name: str, key: object, parameters: dict[str, Any], activation_keys: Sequence[ActivationKey]
-    ) -> Result | None:
+    def create_origin(self, method: Method, parameters: dict[str, Any], keys: Sequence[ActivationKey]) -> Origin:
+        # Analyses read the column `group` without naming it in their parameters.
+        origin = self._catalog.create_origin(method.name, parameters, keys, implicit_columns=["group"])
+        return origin.model_copy(update={"version": method.version})
+
+    def read_result(self, origin: Origin, key: list[Any]) -> Result | None:
         """Return None if the result is absent or corrupt."""
-        cache_key = _build_cache_key(method_name, key, self._create_origin(method_name, parameters, activation_keys))
-        for is_legacy in False, True:
-            for files in self._cache_files, self._store_files:
-                with suppress(DamagedStoreError):
-                    if (file := ResultFile(files, cache_key, is_legacy)).document:
-                        return file.read_result()
+        cache_key = _build_cache_key(origin, key)
+        for files in self._cache_files, self._store_files:
+            with suppress(DamagedStoreError):
+                if (file := ResultFile(files, cache_key)).document:
+                    return file.read_result()
         return None
 
-    def write_result(
-        self, method_name: str, key: object, result: Result, activation_keys: Sequence[ActivationKey]
-    ) -> Result:
-        """Return `result` as `read_result` will return it."""
-        origin = self._create_origin(result.method, result.parameters, activation_keys)
-        cache_key = _build_cache_key(method_name, key, origin)
-        # The result is valid even if it cannot be cached.
+    def write_result(self, origin: Origin, key: list[Any], result: Result) -> Result:
+        """Return `result` as `read_result` will return it, even if it cannot be cached."""
+        cache_key = _build_cache_key(origin, key)
         return write_result_file(self._get_target_files(), cache_key, origin, result, is_optional=True)
 
-    def save_findings(self, result: Result) -> None:
+    def save_findings(self, method: Method, result: Result) -> None:
         """Replace the table of a study's previous run."""
-        origin = self._create_origin(result.method, result.parameters, self._store.manifest.activation_keys)
-        write_result_file(self._get_target_files(), f"findings-{result.method}", origin, result)
+        origin = self.create_origin(method, result.parameters, self._store.manifest.activation_keys)
+        write_result_file(self._get_target_files(), f"findings-{method.name}", origin, result)
 
     def list_files(self) -> list[ResultFile]:
         """The file of each result, sorted by key. Of several for one key, the one that a lookup reads first."""
@@ -118,20 +120,14 @@ class ResultCache:
     def list_all_files(self) -> list[ResultFile]:
         return [*list_result_files(self._store_files), *list_result_files(self._cache_files)]
 
-    def read_origin(self, file: ResultFile) -> Origin:
-        directions = self._catalog.list_direction_names() if file.is_legacy else ()
-        return file.read_origin(self._store.manifest.columns, directions)
-
     def list_current_results(self) -> list[Result]:
-        """Return the valid results whose inputs are unchanged, except those that this release has recomputed."""
+        """Return the results that are neither corrupt nor outdated."""
         results = []
         for file in self.list_files():
             with suppress(DamagedStoreError):
-                if self._catalog.explain_outdated(origin := self.read_origin(file)) is None:
-                    results.append(result := replace(file.read_result(), source=self._store, release=origin.release))
-                    if origin.release != __version__:
-                        result.summary["saved_by"] = "an earlier release, so its command may now give more"
-        return [result for result in results if not _is_superseded(result, results)]
+                if explain_outdated_result(file, self._catalog) is None:
+                    results.append(replace(file.read_result(), source=self._store))
+        return results
 
     def is_deletable(self, file: ResultFile) -> bool:
         return file.files is self._cache_files or self._store.is_writable
@@ -147,42 +143,31 @@ class ResultCache:
         for file in self.list_files():
             with suppress(DamagedStoreError):  # it can be computed again
                 # A result for other prompts would be outdated there, and could disclose the excluded ones.
-                if catalog.explain_outdated(self.read_origin(file)) is None:
+                if explain_outdated_result(file, catalog) is None:
                     file.copy_to(target)
                     keys.append(file.key)
         return keys
-
-    def _create_origin(self, method_name: str, parameters: dict[str, Any], keys: Sequence[ActivationKey]) -> Origin:
-        # Analyses read the column `group` without naming it in their parameters.
-        return self._catalog.create_origin(method_name, parameters, keys, implicit_columns=["group"])
 
     def _get_target_files(self) -> DirectoryBackend:
         files = self._store_files
         return files if self._store.is_writable and isinstance(files, DirectoryBackend) else self._cache_files
 
 
-def explain_fault(method_name: str, release: str | None) -> str | None:
-    """The reason why a result is outdated although its inputs are unchanged, or None."""
-    method = None if release == __version__ else get_method(method_name)  # the lookup imports every method
-    if method and release in method.faulty_releases:
-        return "computed by a release with a fault in that method, so run it again"
-    return None
+def explain_outdated_result(file: ResultFile, catalog: CatalogReader) -> str | None:
+    """None if the result is current, and otherwise the reason."""
+    if file.is_legacy or not _has_current_version(origin := file.read_origin()):
+        return "it was computed by another version of that method, so run it again"
+    return catalog.explain_outdated(origin)
 
 
-def _build_cache_key(method_name: str, key: object, origin: Origin) -> str:
-    """The same in all formats, so that results of earlier releases are found."""
+def _has_current_version(origin: Origin) -> bool:
+    if origin.release == __version__:  # avoids the lookup, which imports every method
+        return True
+    return (method := get_method(origin.method)) is not None and method.version == origin.version
+
+
+def _build_cache_key(origin: Origin, key: list[Any]) -> str:
     inputs: dict[str, Any] = {"prompts": origin.prompts, "sites": origin.vectors}
     if columns := {name: checksum for name, checksum in origin.columns.items() if checksum}:
         inputs["annotations"] = columns
-    return f"{method_name}-{compute_checksum(to_jsonable([key, origin.parameters, inputs]))[:32]}"
-
-
-def _is_superseded(result: Result, others: Iterable[Result]) -> bool:
-    """Whether `result` is from an earlier release, and this release has one with all of its parameters."""
-    parameters = {key: value for key, value in result.parameters.items() if value is not None}
-    return "saved_by" in result.summary and any(
-        "saved_by" not in other.summary
-        and other.method == result.method
-        and parameters.items() <= other.parameters.items()
-        for other in others
-    )
+    return f"{origin.method}-{compute_checksum(to_jsonable([[origin.version, *key], origin.parameters, inputs]))[:32]}"

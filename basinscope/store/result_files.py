@@ -1,7 +1,7 @@
 """A cached result's files: a document with its origin, and the parts of its binary data."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -42,7 +42,7 @@ class ResultFile:
     files: FileBackend
     key: str
     is_legacy: bool = False
-    """Whether it is of formats 1 to 3, whose document also holds the rows and arrays."""
+    """Whether it is of formats 1 to 3, whose results are listed as outdated and can be deleted, but are never read."""
 
     @property
     def name(self) -> str:
@@ -53,19 +53,13 @@ class ResultFile:
         """None if the file is absent."""
         return read_document(self.files, self.name)
 
-    def read_origin(self, captured_columns: Collection[str], directions: Collection[str]) -> Origin:
-        """The arguments complete a legacy result's origin."""
+    def read_origin(self) -> Origin:
         with self._translate_errors():
-            if self.is_legacy:
-                return legacy.parse_origin(self.document, captured_columns, directions)
             return _Document.model_validate(self.document).origin
 
     def read_result(self) -> Result:
         with self._translate_errors():
-            if self.is_legacy:
-                return _parse_legacy_result(self.document, self.key)
-            origin = _Document.model_validate(self.document).origin
-            return _build_result(origin, *decode_payload(self.read_parts()), self.key)
+            return _build_result(self.read_origin(), *decode_payload(self.read_parts()), self.key)
 
     def read_parts(self) -> dict[str, bytes]:
         """Verifies the document and the parts."""
@@ -149,10 +143,3 @@ def _widen_array(array: np.ndarray) -> np.ndarray:
     if array.dtype.kind == "f":
         return np.where(np.isfinite(array), array.astype(np.float64, copy=False), np.nan)
     return array.astype(bool if array.dtype.kind == "b" else np.int64)
-
-
-def _parse_legacy_result(document: dict[str, Any], key: str) -> Result:
-    rows = pd.DataFrame(document["rows"]).astype(dict.fromkeys(document["float_columns"], float))
-    arrays = {name: np.array(values) for name, values in document["arrays"].items()}
-    summary, parameters = dict(document["summary"]), dict(document["parameters"])
-    return Result(str(document["method"]), rows, summary, parameters, arrays, cache_key=key)

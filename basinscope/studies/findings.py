@@ -11,6 +11,7 @@ import pandas as pd
 import basinscope
 from basinscope.analysis.data.current_basins import ignore_current_basins
 from basinscope.core.errors import InputError, OutputConflictError, format_choices
+from basinscope.core.methods import Method
 from basinscope.core.outputs import OutputDirectory, open_output
 from basinscope.core.progress import create_console
 from basinscope.core.result import Result, to_jsonable
@@ -115,7 +116,7 @@ class Findings:
         self.record_value(quantity, measured, published, claim=claim, verdict=verdict, rule=rule, **columns)
 
     def finalize(
-        self, method_name: str, store: StoreReader, summary: dict[str, Any], parameters: dict[str, Any]
+        self, method: Method, store: StoreReader, summary: dict[str, Any], parameters: dict[str, Any]
     ) -> Result:
         """Save the findings in `store`, write the report and the `findings` files, and return the study's result."""
         rows = pd.DataFrame(self._rows, columns=_COLUMNS).astype(dict.fromkeys(_NUMERIC_COLUMNS, np.float64))
@@ -125,7 +126,7 @@ class Findings:
         # The store may be shared, so its copy omits the keys and error messages that can contain a local path.
         stored_summary = {key: summary[key] for key in summary if key not in ("out", "model", "other_model", "notes")}
         stored_rows = rows.assign(rule=rows["rule"].mask(rows["quantity"] == "not measured", "It could not run."))
-        store.results.save_findings(Result(method_name, stored_rows, stored_summary, parameters))
+        store.results.save_findings(method, Result(method.name, stored_rows, stored_summary, parameters))
         if self._draws_figures:
             from_other_stores = [
                 result
@@ -135,7 +136,7 @@ class Findings:
             path = self.directory.path / "report.html"
             report = basinscope.write_report(store, path, seed=parameters["seed"], also=from_other_stores)
             summary["report"] = report.summary["out"]
-        result = Result(method_name, rows, summary, parameters)
+        result = Result(method.name, rows, summary, parameters)
         with self.directory.reserve_path("findings.csv") as path:
             result.to_csv(path)
         with self.directory.reserve_path("findings.json") as path, open_output(path) as file:

@@ -2,7 +2,6 @@
 
 import errno
 import gzip
-import json
 import os
 import random
 import shlex
@@ -212,16 +211,6 @@ def test_output_directory_does_not_index_an_output_that_was_never_written(tmp_pa
     write_files(tmp_path, "sae/cfg.json")
     with pytest.raises(OutputConflictError):
         OutputDirectory(tmp_path, ["sae"], overwrite=True)
-
-
-def test_output_directory_without_an_index_is_recognized_by_content(tmp_path):
-    basinscope.import_vectors(np.eye(3), tmp_path / "store.zarr")
-    (tmp_path / "findings.csv").write_text("experiment,quantity,published,measured,low,high\n")
-    write_files(tmp_path, "sae/cfg.json", "map.png")
-    (tmp_path / "sae/cfg.json").write_text(json.dumps({"d_sae": 256, "k": 8}))
-    directory = OutputDirectory(tmp_path, ["findings.csv", "sae"])
-    with pytest.raises(OutputConflictError), directory.reserve_path("map.png"):
-        pass
 
 
 @pytest.mark.parametrize("has_anonymous_files", [True, False])

@@ -121,7 +121,7 @@ def test_outdated_result_is_listed_as_left_out(clusters, tmp_path):
     basinscope.analyze_centroids(clusters, by="part")
     basinscope.analyze_basins(clusters, eps=1_000, name="part")
     left_out = basinscope.write_report(clusters, page := tmp_path / "page.html").summary["left_out"]
-    assert left_out == ["1 saved result (centroids): outdated, recomputed since or corrupt."]
+    assert left_out == ["1 saved result (centroids): outdated or corrupt."]
     assert left_out[0] in read_section(page, "left-out")
 
 
@@ -209,7 +209,7 @@ def test_headline_describes_current_basins(tmp_path):
 
 def rewrite_result(file, key=None, summary=None, **origin_fields):
     """Write a result again with another origin, and under another `key` if one is given."""
-    origin, result = file.read_origin((), ()).model_copy(update=origin_fields), file.read_result()
+    origin, result = file.read_origin().model_copy(update=origin_fields), file.read_result()
     result.summary = summary or result.summary
     write_result_file(file.files, key or file.key, origin, result)
 
@@ -244,26 +244,14 @@ def test_notebook_html_is_escaped_and_conversions_match_store(full_report, tmp_p
     assert loaded.obs["text"].tolist() == store.prompts["text"].tolist() and loaded.obs_names[0] == "<i>0"
 
 
-def test_legacy_result_is_superseded_by_current_result(clusters):
-    store = open_store(clusters)
-    basinscope.analyze_local(store)
-    (file,) = store.results.list_files()
-    parameters = {name: value for name, value in file.read_result().parameters.items() if name != "draws"}
-    rewrite_result(file, "local-old", release="0.1.0", parameters=parameters)
-    assert ["saved_by" in result.summary for result in store.results.list_current_results()] == [False]
-    file.delete()
-    assert ["saved_by" in result.summary for result in store.results.list_current_results()] == [True]
-
-
-def test_result_of_a_release_with_a_fault_in_its_method_is_left_out(clusters):
+def test_result_of_another_version_of_its_method_is_left_out(clusters):
     store = open_store(clusters)
     basinscope.analyze_layers(store, layer=0, shuffles=0, draws=0)
     basinscope.analyze_local(store, draws=0)
-    for file in store.results.list_files():
-        rewrite_result(file, release="0.2.1")
+    layers_file, local_file = store.results.list_files()
+    rewrite_result(layers_file, release="0.3.9", version=get_method("layers").version - 1)
+    rewrite_result(local_file, release="0.3.9")
     shown = list_shown_results(store, (), omissions := Omissions())
     assert [result.method for result in shown] == ["local"]
     assert basinscope.results(store).rows["status"].tolist() == ["outdated", "current"]
-    assert [sentence.partition(",")[0] for sentence in omissions.format_sentences()] == [
-        "1 saved result (layers): computed by a release with a fault in that method"
-    ]
+    assert omissions.format_sentences() == ["1 saved result (layers): outdated or corrupt."]

@@ -15,6 +15,7 @@ import basinscope
 from basinscope import InputError, Result
 from basinscope.commands.groups import root_group
 from basinscope.core import limits
+from basinscope.core.methods import Method
 from basinscope.store.catalog.options import COLUMN_PARAMETERS, CONDITION_PARAMETERS
 from basinscope.store.opening import open_store
 from tests.support.stores import save_labels
@@ -179,11 +180,12 @@ def test_result_larger_than_a_file_is_read_back(clusters, tmp_path, monkeypatch,
     store, numbers = open_store(clusters), np.arange(20_000)
     rows = pd.DataFrame({"id": numbers.astype(str), "zero": 0.0, "score": numbers / 7, "flag": numbers % 2 == 0})
     result = Result("example", rows, {}, arrays={"matrix": np.array([[np.nan, 1.0]]), "empty": np.empty((0, 2))})
-    store.results.write_result("example", [], result, keys := store.manifest.activation_keys)
+    origin = store.results.create_origin(Method("example"), {}, store.manifest.activation_keys)
+    store.results.write_result(origin, [], result)
     assert basinscope.verify(clusters).summary["ok"]
     basinscope.pack(clusters, archive := tmp_path / f"s{suffix}", layer="all")
     monkeypatch.setattr(limits, "MAX_FILE_BYTES", 40_000)  # an HDF5 file's chunks of vectors are limited too
-    actual = open_store(archive).results.read_result("example", [], {}, keys)
+    actual = open_store(archive).results.read_result(origin, [])
     pd.testing.assert_frame_equal(actual.rows, rows)
     np.testing.assert_equal(actual.arrays, result.arrays)
 

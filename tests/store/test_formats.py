@@ -84,21 +84,21 @@ def assert_state(path, expected):
     assert store.prompts.to_dict("list") == expected["prompts"]
     names = basinscope.info(path).summary["directions"]
     assert {name: store.direction(name, 1).tolist() for name in names} == expected["directions"]
-    has_fault = rows["reason"].str.startswith("computed by a release with a fault")
-    assert set(rows["status"][~has_fault]) == {"current"} and basinscope.verify(path).summary["ok"]
-    assert sorted(rows.query("kind == 'result'")["method"]) == expected["results"]
+    is_result = rows["kind"] == "result"
+    assert set(rows["status"][~is_result]) == {"current"} and basinscope.verify(path).summary["ok"]
+    assert set(rows["status"][is_result]) <= {"outdated"}
 
 
 def test_data_directory_of_release_0_3_0_is_read_packed_and_converted(released, tmp_path):
     archive, expected = released
     assert_state(archive, expected["user"])
+    assert sorted(basinscope.results(archive).rows.query("kind == 'result'")["method"]) == expected["user"]["results"]
     basinscope.pack(archive, tmp_path / "packed.h5")
     assert_state(tmp_path / "packed.h5", expected["user"])
     assert "eps 4," in basinscope.analyze_centroids(tmp_path / "packed.h5", layer=0).summary["basins_used"]
 
     basinscope.results(archive, delete="direction:mine")
     del expected["user"]["directions"]["mine"]
-    expected["user"]["results"] = sorted(basinscope.results(archive).rows.query("kind == 'result'")["method"])
     assert_state(shutil.copy(archive, tmp_path / "copy.zip"), expected["user"])
 
 
@@ -110,8 +110,8 @@ def test_first_save_converts_a_store_of_release_0_3_0(released, tmp_path):
     origins = basinscope.results(path).rows.set_index("name")["origin"]
     assert origins["basin"] == "basins, of unrecorded vectors"
     assert origins["p"] == "probe of last tokens at layers 0-1"
-    (scores,) = (result for result in open_store(path).results.list_current_results() if result.method == "scores")
-    assert scores.rows["score"].tolist() == expected["stored_scores"]
+    assert not open_store(path).results.list_current_results()
+    assert "scores" not in set(basinscope.results(path, delete="scores").rows.query("kind == 'result'")["method"])
     assert basinscope.info(path).summary["format"] == 3
 
     basinscope.annotate(path, pd.DataFrame({"id": range(36), "new": "n"}))

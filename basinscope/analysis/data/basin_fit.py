@@ -19,7 +19,7 @@ from basinscope.analysis.data.dataset import Dataset
 from basinscope.analysis.data.full_dataset import FullDataset, NearestNeighborFinder
 from basinscope.analysis.data.group_table import describe_groups
 from basinscope.analysis.data.stability import find_stable_range, measure_resampling_stability
-from basinscope.core.methods import RELEASES_BEFORE_0_3, Method
+from basinscope.core.methods import Method
 from basinscope.core.result import Result
 from basinscope.prompts.columns import read_labels
 from basinscope.store.result_cache import get_or_compute_result
@@ -27,14 +27,12 @@ from basinscope.store.result_cache import get_or_compute_result
 BASINS: Method = Method(
     "basins",
     version=5,
-    faulty_releases=(*RELEASES_BEFORE_0_3, "0.3.0"),
     title="Basins",
     description="Unsupervised clusters, and their dependence on eps.",
     report_order=40,
     plot="maps:draw_basins",
     command="analyze basins STORE",
 )
-ASSIGNED = Method("assigned", version=3)
 STABILITY = Method("stability", version=2)
 
 DEFAULT_SUBSAMPLE_COUNT = 10
@@ -87,7 +85,7 @@ def assign_basins(dataset: Dataset, clustering: ClusteringConfig) -> Result:
         rows, summary = _describe_basins(dataset.full_dataset, labels, dataset.is_inlier)
         return Result(BASINS.name, rows, {**fitted.summary, **summary})
 
-    return get_or_compute_result(ASSIGNED, context, parameters, assign_remaining_points, depends_on=[fitted])
+    return get_or_compute_result(BASINS, context, parameters, assign_remaining_points, depends_on=[fitted])
 
 
 def _assign_block(find_nearest: NearestNeighborFinder, labels: np.ndarray, eps: float, block: Points) -> np.ndarray:

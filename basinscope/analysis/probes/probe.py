@@ -55,7 +55,6 @@ from basinscope.store.schema.checksums import compute_checksum
 PROBE = Method(
     "probe",
     version=4,
-    faulty_releases=("0.3.0",),
     title="Linear probe",
     description="How well a linear model reads a column from held-out prompts, beside two controls.",
     report_order=25,

@@ -17,7 +17,7 @@ from basinscope.analysis.data.pipeline import load_dataset
 from basinscope.analysis.data.selection import Selection
 from basinscope.core.errors import InputError, require_at_least
 from basinscope.core.layers import Layer, LayerChoice
-from basinscope.core.methods import RELEASES_BEFORE_0_3, Method
+from basinscope.core.methods import Method
 from basinscope.core.result import Result
 from basinscope.core.types import ClusteringMethod
 from basinscope.injection.ablate import AblationExperiment, select_top_features
@@ -47,7 +47,6 @@ from basinscope.store.result_cache import get_or_compute_result
 WALLS = Method(
     "walls",
     version=3,
-    faulty_releases=RELEASES_BEFORE_0_3,
     title="Walls",
     description="The shift of the flip position when a feature is ablated.",
     report_order=180,
@@ -57,7 +56,6 @@ WALLS = Method(
 ALIGNMENT = Method(
     "alignment",
     version=3,
-    faulty_releases=RELEASES_BEFORE_0_3,
     title="Alignment",
     description="Whether the features that ablation ranks highest switch near the decision boundary.",
     report_order=190,

@@ -21,7 +21,7 @@ from basinscope.report.explorer.lens import find_group_lens, find_point_lens
 from basinscope.report.explorer.neighbors import extend_cluster_layout, find_page_neighbors
 from basinscope.report.explorer.points import PagePoints
 from basinscope.report.explorer.scores import encode_fit_scores
-from basinscope.report.saved_results import get_activation_key, has_parameters
+from basinscope.report.saved_results import find_label_results, get_activation_key, has_parameters
 from basinscope.store.fits import Fit
 from basinscope.store.reader import StoreReader
 from basinscope.store.schema.manifest import ActivationKey
@@ -95,18 +95,13 @@ class LayerEncoder:
             "description": basins.summary["basins_used"],
             "space": dataset.space,
             "keywords": [[str(label), words] for label, words in enumerate(keywords)],
-            "lens": self._find_basin_lens(dataset, basins),
+            "lens": self._find_basin_lens(basins),
         }
 
-    def _find_basin_lens(self, dataset: Dataset, basins: Groups) -> dict[str, Any] | None:
-        """Return the lens of a column whose values are these basins' labels."""
-        prompts = dataset.full_dataset.prompts
-        for column in self.store.catalog.list_column_names():
-            if (lens := find_group_lens(self._own_results, column)) and (
-                prompts[column] == basins.labels.astype(str)
-            ).all():
-                return lens
-        return None
+    def _find_basin_lens(self, basins: Groups) -> dict[str, Any] | None:
+        """Return the lens of a column that holds these basins' labels."""
+        columns = find_label_results(self.store, [basins.basins] if basins.basins else [])
+        return next(filter(None, (find_group_lens(self._own_results, column) for column in columns)), None)
 
     def _encode_trajectories(self, dataset: Dataset, project: Callable[[Any], np.ndarray]) -> list[dict[str, Any]]:
         """Project the first store's trajectories by PCA. A cached UMAP layout cannot transform new points."""

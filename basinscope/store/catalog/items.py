@@ -35,6 +35,8 @@ class Origin(BaseModel):
     """Those of the result, which include `layer`, `tokens`, `site`, `space`, `sae` and `where`."""
     release: str | None = None
     """None if the item was saved before format 4, which recorded only some of these fields."""
+    version: int | None = None
+    """The `Method.version` of a cached result."""
     result: str | None = None
     """The cache key of the result that the item was taken from."""
     model: dict[str, Any] = {}

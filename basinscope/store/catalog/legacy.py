@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -128,33 +127,20 @@ class LegacyLayer:
         if namespace == "basins":
             origin = Origin(method="basins", parameters=tokens, vectors=paths)
             return SavedItem(kind="basins", name=name, origin=origin, settings=document["parameters"])
-        groups = document["parameters"] | tokens
-        origin = parse_origin(document, self._store.manifest.columns, ())
-        fields = {"method": "probe" if groups.get("is_probe") else "scores", "parameters": groups, "release": None}
-        return SavedItem(
-            kind="direction", name=name, origin=origin.model_copy(update=fields), settings={"groups": groups}
+        groups, inputs = document["parameters"] | tokens, document["inputs"]
+        columns = dict.fromkeys(list_read_columns(groups, self._store.manifest.columns))
+        origin = Origin(
+            method="probe" if groups.get("is_probe") else "scores",
+            parameters=groups,
+            vectors=paths,
+            prompts=inputs["prompts"],
+            columns=columns | inputs.get("annotations", {}),
         )
+        return SavedItem(kind="direction", name=name, origin=origin, settings={"groups": groups})
 
 
 def get_file_name(key: ItemKey) -> str:
     return COLUMNS_FILE if key[0] == "column" else f"{_PREFIXES[key[0]]}{key[1]}.json"
-
-
-def parse_origin(document: dict[str, Any], captured_columns: Collection[str], directions: Collection[str]) -> Origin:
-    """The origin of a result or a direction. `directions` are the names of those that the store has."""
-    inputs, parameters = document["inputs"], document["parameters"]
-    implicit_columns = [] if document["method"] == "direction" else ["group"]
-    columns = dict.fromkeys([*implicit_columns, *list_read_columns(parameters, captured_columns)])
-    fingerprints = parameters.get("fingerprints") or {}
-    return Origin(
-        method=document["method"],
-        parameters=parameters,
-        release=document.get("release", "0.1.0"),
-        vectors=inputs["sites"],
-        prompts=inputs["prompts"],
-        columns=columns | inputs.get("annotations", {}),
-        directions={name: value for name, value in fingerprints.items() if name in directions},
-    )
 
 
 def find_user_directories(store: ArrayReader) -> list[Path]:

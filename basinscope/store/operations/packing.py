@@ -117,7 +117,7 @@ def pack(
         if item.key not in copy.item_keys
     ]
     if omitted_count := len(reader.results.list_files()) - len(copy.result_keys):
-        notes.append(f"Left out {omitted_count:,} saved result(s) of other layers or prompts.")
+        notes.append(f"Left out {omitted_count:,} cached result(s) that are outdated, or of other layers or prompts.")
     if public and not visibility["public"]:
         notes.append("The repository exists and stays private. Change its visibility in its settings on the Hub.")
     summary = {

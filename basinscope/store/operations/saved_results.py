@@ -13,7 +13,7 @@ from basinscope.core.result import Result
 from basinscope.store.catalog.items import ItemKey, Origin
 from basinscope.store.opening import StoreLike, open_store
 from basinscope.store.reader import StoreReader
-from basinscope.store.result_cache import explain_fault
+from basinscope.store.result_cache import explain_outdated_result
 from basinscope.store.result_files import ResultFile
 
 _COLUMNS = ["name", "kind", "method", "status", "reason", "origin", "parameters"]
@@ -94,11 +94,9 @@ def _describe_result(store: StoreReader, file: ResultFile) -> _Entry:
     entry = _Entry(file.key, store.results.is_deletable(file), name, "result", method)
     with suppress(DamagedStoreError):
         file.read_parts()
-        origin = store.results.read_origin(file)
-        entry.describe_origin(
-            origin, store.catalog.explain_outdated(origin) or explain_fault(origin.method, origin.release)
-        )
-        entry.method = origin.method
+        origin = Origin(method=method) if file.is_legacy else file.read_origin()
+        entry.describe_origin(origin, explain_outdated_result(file, store.catalog))
+        entry.origin, entry.method = "" if file.is_legacy else entry.origin, origin.method
     return entry
 
 

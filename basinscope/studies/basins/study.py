@@ -190,4 +190,4 @@ def study_basins(
     summary = {"model": name, "other_model": other_name, "layer": study.layer, "prompts": len(table)}
     summary["published_for"] = "Gemma 3 27B, on the study's own prompts"
     parameters = {"toward": toward, "away": away, "generate": generate, "seed": seed}
-    return findings.finalize(BASIN_STUDY.name, open_store(path), summary, parameters)
+    return findings.finalize(BASIN_STUDY, open_store(path), summary, parameters)

@@ -155,7 +155,7 @@ def study_fold(
     model_name = format_model_name({"model": model.name, "adapter": model.adapter})
     summary = {"model": model_name, "dtype": model.dtype, "metric": spec.name, "line": study.metric_threshold}
     summary |= {"skipped": skipped, "prompts": "bundled, model-written" if prompts is None else "given"}
-    return findings.finalize(FOLD_STUDY.name, study.store, summary, {**spec.parameters, "draws": draws, "seed": seed})
+    return findings.finalize(FOLD_STUDY, study.store, summary, {**spec.parameters, "draws": draws, "seed": seed})
 
 
 def _read_prompts_with_roles(prompts: PromptSource | None, text_column: str | None) -> pd.DataFrame:
