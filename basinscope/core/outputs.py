@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from basinscope.core.errors import InputError, OutputConflictError
-from basinscope.core.filesystem import UNFINISHED_SUFFIX, create_directory, sync_directory
+from basinscope.core.filesystem import UNFINISHED_SUFFIX, replace_atomically
 from basinscope.core.store_paths import STORE_MARKER, is_store_file, is_system_file
 
 PathLike = str | os.PathLike[str]
@@ -108,24 +108,16 @@ def open_output(path: PathLike) -> Iterator[BinaryIO]:
     target = resolve_path(path)
     if target.exists() and not os.access(target, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
-    create_directory(target.parent)
     prefix = f".{target.name[:50]}."
     _remove_orphaned_files(target.parent, prefix)
-    temporary = target.with_name(f"{prefix}{os.getpid()}-{os.urandom(4).hex()}{UNFINISHED_SUFFIX}")
-    try:
+    with replace_atomically(target, f"{prefix}{os.getpid()}-{os.urandom(4).hex()}") as temporary:
         anonymous_file = _open_anonymous_file(target.parent)
         with anonymous_file or temporary.open("x+b") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
             if anonymous_file:
                 os.link(f"/proc/self/fd/{file.fileno()}", temporary, follow_symlinks=True)
         with suppress(OSError):  # the target is new, or the file system has no permissions
             shutil.copymode(target, temporary)
-        temporary.replace(target)
-        sync_directory(target.parent)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def _open_anonymous_file(directory: Path) -> BinaryIO | None:

@@ -14,6 +14,7 @@ import pytest
 
 import basinscope
 from basinscope import BasinscopeError, DamagedStoreError, InputError
+from basinscope.core.filesystem import UNFINISHED_SUFFIX, replace_atomically
 from basinscope.store.backends import files
 from basinscope.store.writing.output_store import lock_output_directory
 from basinscope.store.writing.writer import StoreWriter
@@ -33,7 +34,7 @@ def create_failing_write(write_index, kind, snapshot):
     def write_or_fail(self, key, content):
         if next(calls) < write_index:
             return write(self, key, content)
-        with files.replace_atomically(self.get_path(key)) as temporary:
+        with replace_atomically(self.get_path(key)) as temporary:
             temporary.write_bytes(content[: rng.integers(len(content))])
             if kind == "full disk":
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -78,7 +79,7 @@ def test_resume_after_any_failed_write_gives_the_expected_data(tmp_path, prompts
         resumed = basinscope.capture_prompts(prompts, llama, path, **options)
         assert job == "append" or resumed.summary["prompts_run"] == 12 - committed[-1]
         assert_same_data(path, expected)
-        assert not list(path.rglob(f"*{files.UNFINISHED_SUFFIX}"))
+        assert not list(path.rglob(f"*{UNFINISHED_SUFFIX}"))
     # Later windows are written while the first is committed, so no failure need fall between the first two commits.
     assert set(committed) - {4} == ({0, 8, 12} if job == "capture" else {6, 8, 12})
 

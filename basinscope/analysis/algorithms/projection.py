@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy.linalg import eigh
@@ -12,18 +13,29 @@ from basinscope.analysis.algorithms.distances import PairwiseDistances
 from basinscope.analysis.algorithms.points import Points, compute_mean, to_dense
 from basinscope.core.errors import InputError
 
+if TYPE_CHECKING:
+    from sklearn.decomposition import PCA
+
 _EXPLAINED_VARIANCE = 0.9
 _MAX_GRAM_POINTS = 3_000
 _UMAP_NEIGHBOR_COUNT = 15
 _MIN_UMAP_POINTS = 5
 
 
+def fit_truncated_pca(points: Points, count: int) -> PCA:
+    """Fit the first `count` axes: exactly if `points` is sparse, and otherwise approximately, in O(n d `count`)."""
+    from sklearn.decomposition import PCA
+
+    # The randomized solver centers its input. The covariance solver does not, and loses float32 precision.
+    pca = PCA(count, svd_solver="arpack" if issparse(points) else "randomized", iterated_power=3, random_state=0)
+    with np.errstate(invalid="ignore", divide="ignore"):  # `explained_variance_ratio_` of identical rows is 0 / 0
+        return pca.fit(points)
+
+
 def compute_principal_coordinates(points: Points, count: int | None = None) -> np.ndarray:
     """Project centered or sparse `points` on their first `count` principal axes. All axes preserve every distance."""
     if issparse(points) and count and count < min(points.shape):
-        from sklearn.decomposition import PCA
-
-        coordinates = PCA(count, svd_solver="arpack", random_state=0).fit_transform(points)
+        coordinates = fit_truncated_pca(points, count).transform(points)
     else:
         matrix, is_gram = _compute_scatter_matrix(points)
         size = len(matrix)

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.sparse import diags_array, issparse
 
 from basinscope.analysis.algorithms.points import Points, compute_mean, compute_squared_norms
+from basinscope.analysis.algorithms.projection import fit_truncated_pca
 
 TRANSFORMED_SPACES = ("standardized", "cosine", "whitened")
 
@@ -77,8 +78,6 @@ def fit_pca_transform(space: str, vectors: Points) -> SpaceTransform:
 
     It is fitted on a fixed sample of at most 4,000 rows. Axes without variance are dropped, except the first.
     """
-    from sklearn.decomposition import PCA
-
     row_count = vectors.shape[0]
     if row_count > _MAX_PCA_ROWS:
         vectors = vectors[np.sort(np.random.default_rng(0).choice(row_count, _MAX_PCA_ROWS, replace=False))]
@@ -87,11 +86,7 @@ def fit_pca_transform(space: str, vectors: Points) -> SpaceTransform:
     component_count = round(np.clip(_COMPONENTS_PER_SQRT_ROW_COUNT * row_count**0.5, _MIN_COMPONENTS, _MAX_COMPONENTS))
     if issparse(vectors) and min(vectors.shape) <= component_count:
         vectors = vectors.toarray()
-    # The randomized solver centers its input. The covariance solver does not, and loses float32 precision.
-    solver = "arpack" if issparse(vectors) else "randomized"
-    pca = PCA(min(component_count, *vectors.shape), svd_solver=solver, iterated_power=3, random_state=0)
-    with np.errstate(invalid="ignore", divide="ignore"):  # `explained_variance_ratio_` of identical rows is 0 / 0
-        pca.fit(vectors)
+    pca = fit_truncated_pca(vectors, min(component_count, *vectors.shape))
     rank = max(1, int((pca.singular_values_ > _ROUNDING_TOLERANCE * pca.singular_values_[0]).sum()))
     axes = np.ascontiguousarray(pca.components_[:rank].T)
     return replace(scaling, projection=LinearProjection(axes, pca.mean_ @ axes))

@@ -54,13 +54,13 @@ class RegressionTask(ProbeTask):
         if self.text_predictions is not None:
             baseline = compute_r2(values[0], self.text_predictions[rows])
             text_errors = (self.text_predictions[rows] - values[0]) ** 2
-            margin_se = _compute_standard_error(text_errors - errors, values[0], self.groups[rows])
+            margin_se = _compute_r2_se(text_errors - errors, values[0], self.groups[rows])
         return {
             "r2": r2,
             "mae": -validation.margins[rows].mean(),
             "shuffled": np.mean(shuffled),
             "text_baseline": baseline,
-            "r2_se": _compute_standard_error(errors, values[0], self.groups[rows]),
+            "r2_se": _compute_r2_se(errors, values[0], self.groups[rows]),
             "text_margin_se": margin_se,
         }
 
@@ -87,8 +87,6 @@ def plan_regression_task(
             f"A regression needs at least {_MIN_GROUPS} independent training prompts and 2 values, and column "
             f"{column.name!r} has {group_count} and {value_count}. Choose another --by, or select more prompts."
         )
-    if (test_names == "").all():
-        raise InputError("No labelled prompt has a value in the --test-by column. Choose another column.")
     texts = get_full_texts(prompts.iloc[rows])
     if merge_neighbors:
         groups = merge_neighbor_groups(groups, texts, np.where(is_training, 0, -1))
@@ -119,8 +117,8 @@ def _interpolate_minimum(penalties: Sequence[float] | np.ndarray, errors: np.nda
     return float(penalties[index] * (penalties[index + 1] / penalties[index]) ** step)
 
 
-def _compute_standard_error(errors: np.ndarray, values: np.ndarray, groups: np.ndarray) -> float:
-    """Of the sum of `errors` over the total sum of squares, by the delta method. `groups` are independent samples."""
+def _compute_r2_se(errors: np.ndarray, values: np.ndarray, groups: np.ndarray) -> float:
+    """The delta-method standard error of `errors` over the total sum of squares. `groups` are independent samples."""
     if not np.ptp(values):
         return np.nan
     squares = (values - values.mean()) ** 2

@@ -34,6 +34,10 @@ class ProbeTask:
     texts: list[str]
     notes: list[str]
 
+    def __post_init__(self) -> None:
+        if (self.test_names == "").all():
+            raise InputError("No labelled prompt has a value in the --test-by column. Choose another column.")
+
     @cached_property
     def text_predictions(self) -> np.ndarray | None:
         return predict_from_text(self.texts, self.label_sets[0], self.folds, self.is_training)
@@ -57,7 +61,7 @@ class ProbeTask:
             "auc": np.nan,
             "shuffled": np.mean(accuracies[1:]),
             "text_baseline": np.nan,
-            "accuracy_se": _compute_standard_error(is_correct, labels, groups),
+            "accuracy_se": _compute_balanced_mean_se(is_correct, labels, groups),
             "text_margin_se": np.nan,
         }
         if len(self.classes) == 2:
@@ -65,7 +69,7 @@ class ProbeTask:
         if self.text_predictions is not None:
             margins = is_correct - (self.text_predictions[rows] == labels)
             record["text_baseline"] = compute_balanced_accuracy(labels, self.text_predictions[rows])
-            record["text_margin_se"] = _compute_standard_error(margins, labels, groups)
+            record["text_margin_se"] = _compute_balanced_mean_se(margins, labels, groups)
         return record
 
 
@@ -120,8 +124,6 @@ def plan_task(
 
     test_names = test_names[rows]
     class_counts = pd.Series(class_indices).groupby(test_names).nunique().drop("", errors="ignore")
-    if class_counts.empty:
-        raise InputError("No labelled prompt has a value in the --test-by column. Choose another column.")
     if len(incomplete := class_counts.index[class_counts < len(classes)]):
         notes.append(
             f"Test set(s) {format_choices(incomplete, 5)} lack some classes: accuracy averages over the others."
@@ -158,8 +160,8 @@ def compute_auc(scores: np.ndarray, labels: np.ndarray, folds: np.ndarray) -> fl
     return (ranks[is_positive].sum() - positives @ (positives + 1) / 2) / pair_count if pair_count else np.nan
 
 
-def _compute_standard_error(values: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> float:
-    """Of the class-balanced mean of `values`, with `groups` as the independent samples."""
+def _compute_balanced_mean_se(values: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> float:
+    """The standard error of the class-balanced mean of `values`, with `groups` as the independent samples."""
     sizes = np.bincount(labels)
     residuals = values - np.bincount(labels, values)[labels] / sizes[labels]
     return float(np.linalg.norm(np.bincount(groups, residuals / sizes[labels])) / np.count_nonzero(sizes))

@@ -38,7 +38,9 @@ type FramePart = bytes | np.ndarray
 
 
 def encode_frame(chunk: np.ndarray, compressor: Compressor) -> list[FramePart]:
-    """Return the parts to concatenate. `chunk` must be C-contiguous and little-endian. bfloat16 becomes float32."""
+    """Return the parts to concatenate. `chunk` must be C-contiguous and little-endian. Half precision is widened."""
+    if chunk.dtype == np.float16:  # bfloat16 is the upper half of a float32, so it needs no copy
+        chunk = chunk.astype("<f4")
     is_bfloat16 = chunk.dtype.name == "bfloat16"
     if compressor == "zstd" and (is_bfloat16 or chunk.dtype == "<f4") and chunk.size >= _MIN_PLANE_BYTES:
         block_count = math.gcd(chunk.size, 1 << ((chunk.size - 1) // _MAX_PLANE_BYTES).bit_length())

@@ -1,31 +1,13 @@
 """File access for a store in a directory or a zip file. Every read has a size limit."""
 
-import os
 import stat
-import uuid
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import IO
 
 from basinscope.core.errors import DamagedStoreError, summarize_error
-from basinscope.core.filesystem import UNFINISHED_SUFFIX, create_directory, sync_directory, sync_path
-
-
-@contextmanager
-def replace_atomically(path: Path) -> Iterator[Path]:
-    """Yield a temporary path, which is synced and renamed to `path` if the block succeeds."""
-    create_directory(path.parent)
-    temporary_path = path.with_name(f".{uuid.uuid4().hex}{UNFINISHED_SUFFIX}")
-    try:
-        yield temporary_path
-        sync_path(temporary_path, os.O_RDWR)
-        temporary_path.replace(path)
-        sync_directory(path.parent)
-    finally:
-        temporary_path.unlink(missing_ok=True)
+from basinscope.core.filesystem import create_directory, replace_atomically, sync_directory
 
 
 def create_size_error(key: str, limit: int) -> DamagedStoreError:

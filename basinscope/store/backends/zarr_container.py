@@ -23,7 +23,7 @@ from basinscope.core.errors import DamagedStoreError, InputError, summarize_erro
 from basinscope.store.backends.blosc_frames import BLOSC_BLOCK_BYTES, BLOSC_LEVEL, encode_frame
 from basinscope.store.backends.container import MissingDataError
 from basinscope.store.backends.files import FileBackend
-from basinscope.store.schema.checksums import encode_canonical_json
+from basinscope.store.schema.checksums import encode_canonical_json, is_half_precision
 from basinscope.store.schema.manifest import MANIFEST_KEY
 from basinscope.store.schema.nodes import ArraySpec, GroupSpec, NodeSpec
 
@@ -81,7 +81,7 @@ class _ChunkReader(MemoryStore):
 def _encode_chunk(spec: ArraySpec, values: np.ndarray) -> bytes:
     """Apply the codecs of `_build_metadata`. zarr's own pipeline copies each chunk, and runs on one event loop."""
     dtype = object if spec.dtype == "string" else np.dtype(spec.dtype).newbyteorder("<")
-    dtype = values.dtype if values.dtype.name == "bfloat16" else dtype  # the encoder widens it with no copy
+    dtype = values.dtype if is_half_precision(values) else dtype  # `encode_frame` widens it
     chunk = np.ascontiguousarray(values, dtype)
     if len(chunk) < spec.chunk_rows:
         padding = np.full(

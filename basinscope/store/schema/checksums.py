@@ -12,6 +12,11 @@ _HASH_FUNCTIONS: dict[HashAlgorithm, Any] = {"sha256": hashlib.sha256, "xxh3_128
 _WIDENED_BLOCK_VALUES = 1 << 16  # fits in the L2 cache
 
 
+def is_half_precision(array: np.ndarray) -> bool:
+    """The engine's float16 and bfloat16 states are passed on as they are, and widened to float32 only when encoded."""
+    return array.dtype.name in ("float16", "bfloat16")
+
+
 def compute_checksum(value: Any, algorithm: HashAlgorithm = "sha256") -> str:
     """The hash of a numeric array's little-endian bytes, or of the canonical JSON of anything else.
 
@@ -19,7 +24,7 @@ def compute_checksum(value: Any, algorithm: HashAlgorithm = "sha256") -> str:
     """
     hash_function = _HASH_FUNCTIONS[algorithm]
     if isinstance(value, np.ndarray):
-        if value.dtype.name in ("float16", "bfloat16"):
+        if is_half_precision(value):
             digest, values = hash_function(), value.ravel()
             for start in range(0, len(values), _WIDENED_BLOCK_VALUES):
                 digest.update(values[start : start + _WIDENED_BLOCK_VALUES].astype("<f4").data)

@@ -11,7 +11,7 @@ import numpy as np
 
 from basinscope.core.errors import BasinscopeError
 from basinscope.store.backends.container import Container
-from basinscope.store.schema.checksums import HashAlgorithm, compute_checksum, encode_canonical_json
+from basinscope.store.schema.checksums import HashAlgorithm, compute_checksum, encode_canonical_json, is_half_precision
 from basinscope.store.schema.layout import StoreLayout
 from basinscope.store.schema.manifest import ActivationKey, ArrayKey, CommitRecord
 from basinscope.store.schema.nodes import ArraySpec
@@ -55,7 +55,7 @@ class WindowSlot:
             if values.shape != (shape := (len(span), *spec.shape[1:])):
                 raise BasinscopeError(f"Window {self.window} of {key.path} has shape {values.shape}, not {shape}.")
             # Half precision comes only from the engine, which has checked it on the device.
-            if isinstance(key, ActivationKey) and values.itemsize > 2 and not np.isfinite(values).all():
+            if isinstance(key, ActivationKey) and not is_half_precision(values) and not np.isfinite(values).all():
                 raise BasinscopeError(f"Window {self.window} of {key.path} has values that are not finite.")
             container.write(spec, span.start, values)
             return key.path, (self.prompt_count, compute_checksum(values, self.window_hash))
