@@ -14,13 +14,14 @@ from transformers import AutoTokenizer
 
 import basinscope
 from basinscope import InputError
-from basinscope.capture import planning, tokenization
+from basinscope.capture import planning
 from basinscope.injection.session import InjectionSession
 from basinscope.model import formatting
 from basinscope.model.chat_template import ChatRenderer
 from basinscope.model.metadata import ModelMetadata
 from basinscope.store.opening import open_store
 from basinscope.store.schema.layout import StoreLayout
+from basinscope.tokenization import table_builder
 from tests.support.hooks import create_feature_edit
 from tests.support.reference_model import ReferenceModel
 from tests.support.stores import capture_with_direction
@@ -243,7 +244,7 @@ def test_rows_tokenized_by_release_0_2_are_never_extended(tmp_path, create_model
     ((ids, ends),) = model.tokenize([text], add_special_tokens=not chat)
     with pytest.MonkeyPatch.context() as patch:
         ends = np.maximum.accumulate(ends)
-        patch.setattr(tokenization, "encode_prompts", lambda *_: [formatting.EncodedPrompt(text, ids, ends, -1)])
+        patch.setattr(table_builder, "encode_prompts", lambda *_: [formatting.EncodedPrompt(text, ids, ends, -1)])
         capture_as_format_1([prompt], model, tmp_path / "s", chat=chat)
     with pytest.raises(InputError, match="an earlier release stored a second BOS"):
         capture_records([ANSWERED[:1] if chat else "new"], model, tmp_path / "s", chat=chat, append=True)

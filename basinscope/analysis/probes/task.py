@@ -35,7 +35,7 @@ class ProbeTask:
     notes: list[str]
 
     def __post_init__(self) -> None:
-        if (self.test_names == "").all():
+        if np.all(self.test_names == ""):
             raise InputError("No labelled prompt has a value in the --test-by column. Choose another column.")
 
     @cached_property
