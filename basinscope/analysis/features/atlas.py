@@ -26,7 +26,7 @@ from basinscope.analysis.features.separation import find_best_separation, list_c
 from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError, format_choices, require_at_least
 from basinscope.core.layers import LayerChoice, Site
-from basinscope.core.methods import RELEASES_BEFORE_0_3, Method
+from basinscope.core.methods import Method
 from basinscope.core.result import Result
 from basinscope.core.types import ClusteringMethod
 from basinscope.prompts.selection import RowCondition
@@ -37,7 +37,6 @@ from basinscope.store.result_cache import get_or_compute_result
 ATLAS = Method(
     "atlas",
     version=4,
-    faulty_releases=(*RELEASES_BEFORE_0_3, "0.3.0"),
     title="Feature atlas",
     description="The tokens, prompts and groups that activate each SAE feature.",
     report_order=110,

@@ -23,6 +23,7 @@ from basinscope.store.result_cache import get_or_compute_result
 PATCHING = Method(
     "patching",
     version=2,
+    faulty_releases=("0.3.0",),
     title="Activation patching",
     description="The target prompt runs with one state of the source prompt. Recovery is 1 at the source's metric.",
     report_order=135,
