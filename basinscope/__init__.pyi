@@ -32,7 +32,7 @@ from .injection.interpolation.boundary_features import inject_walls as inject_wa
 from .injection.interpolation.drift import inject_drift as inject_drift
 from .injection.interpolation.interpolate import inject_interpolate as inject_interpolate
 from .injection.interpolation.plane import inject_plane as inject_plane
-from .injection.patching.lens import inject_lens as inject_lens
+from .injection.lens.lens import inject_lens as inject_lens
 from .injection.patching.patch import inject_patch as inject_patch
 from .injection.steering.components import inject_components as inject_components
 from .injection.steering.components import inject_heads as inject_heads

@@ -8,10 +8,11 @@ from typer import Option
 
 import basinscope
 from basinscope.commands.groups import inject_group
-from basinscope.commands.options import AllLayers, MetricOptions, RowOptions, SessionOptions
+from basinscope.commands.options import AllLayers, AllowOtherModel, MetricOptions, RowOptions, SessionOptions
 from basinscope.commands.registration import register_command
 from basinscope.commands.terminal import emit_result
 from basinscope.core.layers import Site
+from basinscope.core.types import LensMethod
 
 if TYPE_CHECKING:
     from basinscope import Result, Store
@@ -20,7 +21,20 @@ if TYPE_CHECKING:
 _MAX_LENS_LINES, _MAX_LENS_CELL_LENGTH = 40, 200
 
 
-class _LensOptions(RowOptions, SessionOptions): ...
+class _LensOptions(RowOptions, SessionOptions, total=False):
+    method: Annotated[
+        LensMethod | None,
+        Option(
+            help="jacobian runs the later blocks; logit applies only the output head.",
+            show_default="jacobian with --direction or --sae, else logit",
+        ),
+    ]
+    sae: Annotated[str | None, Option(help="Read features of this SAE: a directory, or a sae-lens release:id.")]
+    features: Annotated[
+        list[int] | None,
+        Option("--feature", help="A feature index. Repeatable.", show_default="those of sae atlas in the report"),
+    ]
+    allow_other_model: AllowOtherModel
 
 
 class _PatchOptions(MetricOptions, SessionOptions, total=False):
@@ -53,9 +67,10 @@ def _print_lens(result: Result, as_json: bool, csv: Path | None, plot: Path | No
         ):
             rows = rows[rows["layer"] == layers[-1]]
             notes = [*notes, f"The table shows layer {layers[-1]} only. --csv, --json and --plot cover all layers."]
+        values = rows["effect" if "effect" in rows else "probability"]
         cells = [
-            f"{token!r} {probability:.3g}" + (f" (rank {rank:,})" if rank > result.parameters["top"] else "")
-            for token, probability, rank in zip(rows["token"], rows["probability"], rows["rank"], strict=True)
+            f"{token!r} {value:.3g}" + (f" (rank {rank:,})" if rank > result.parameters["top"] else "")
+            for token, value, rank in zip(rows["token"], values, rows["rank"], strict=True)
         ]
         vectors = rows.assign(tokens=cells).groupby(
             [name for name in ("id", "layer", "size") if name in rows], sort=False
@@ -70,7 +85,7 @@ def _print_lens(result: Result, as_json: bool, csv: Path | None, plot: Path | No
 def lens(
     store: Store,
     layer: AllLayers = "all",
-    top: Annotated[int, Option(help="The number of most probable tokens to list.")] = 5,
+    top: Annotated[int | None, Option(help="The number of tokens to list.", show_default="5, or 10 with --sae")] = None,
     target: Annotated[
         list[str] | None, Option(metavar="TOKEN", help="Also list this token, at any rank. Repeatable.")
     ] = None,
@@ -78,10 +93,10 @@ def lens(
     direction: Annotated[
         list[str] | None, Option(metavar="NAME|FILE", help="Read a direction instead of stored vectors. Repeatable.")
     ] = None,
-    reverse: Annotated[bool, Option("--reverse", help="Negate the direction.")] = False,
+    reverse: Annotated[bool, Option("--reverse", help="Negate the direction or the feature.")] = False,
     **options: Unpack[_LensOptions],
 ) -> Result:
-    """List the tokens that vectors, centroids or directions predict. This is the logit lens."""
+    """List the tokens that vectors, centroids, directions or SAE features stand for."""
     return basinscope.inject_lens(
         store, layer=layer, top=top, target=target, by=by, direction=direction or None, reverse=reverse, **options
     )

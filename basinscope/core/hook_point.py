@@ -5,8 +5,11 @@ from typing import Literal, NamedTuple
 from basinscope.core.errors import InputError
 from basinscope.core.layers import EMBED, Layer, Site, get_layer_depth
 
-Component = Literal["block", "attention", "mlp", "heads", "queries"]
-"""The output of a block, of its attention or of its MLP; the concatenated heads; or every block's queries."""
+Component = Literal["block", "attention", "mlp", "heads", "queries", "head_input"]
+"""The output of a block, of its attention or of its MLP; the concatenated heads; every block's queries; or the last
+block's output after the final norm, which can only be read."""
+
+BLOCK_PARTS: tuple[Component, ...] = ("attention", "mlp", "heads")
 
 SITE_COMPONENTS: dict[Site, Component] = {"resid": "block", "attn": "attention", "mlp": "mlp", "heads": "heads"}
 

@@ -92,8 +92,7 @@ def inject_ablate(
         raise InputError("Pass at least one --prompt, and only finite numbers as --value.")
     session = InjectionSession(store, **model_options)
     files = (session_sae := SessionSae(session, sae, allow_other_model)).files
-    if invalid := [feature for feature in feature_indices if not 0 <= feature < files.features]:
-        raise InputError(f"Feature {invalid[0]} is out of range: SAE {files.name!r} has 0 to {files.features - 1}.")
+    session_sae.check_features(feature_indices)
     key, resolved = session_sae.resolve_score_key(layer), find_direction(session.store, direction)
     vector, group_distance = resolved.get_unit_vector(key.layer), resolved.get_group_distance(key.layer)
     texts, notes = (texts, []) if raw else session.fill_template(texts)

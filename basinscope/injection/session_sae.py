@@ -57,14 +57,22 @@ class SessionSae:
         options: dict[str, Any] = {"position": position, "onward": onward, "component": self.component}
         return SetFeaturesEdit(self.files.layer, self.encoder, indices, value, **options)
 
+    def check_features(self, features: Sequence[int]) -> None:
+        files = self.files
+        if invalid := [feature for feature in features if not 0 <= feature < files.features]:
+            raise InputError(f"Feature {invalid[0]} is out of range: SAE {files.name!r} has 0 to {files.features - 1}.")
+
     def compute_decoder_norms(self, features: np.ndarray) -> np.ndarray:
-        """Return the norm of the edit that changes each feature's activation by 1, up to a factor that all share."""
+        return np.linalg.norm(self.compute_decoder_rows(features), axis=1)
+
+    def compute_decoder_rows(self, features: np.ndarray) -> np.ndarray:
+        """Return the edit that changes each feature's activation by 1, up to a factor that all share."""
         import torch
 
-        state, compute_shift = torch.linspace(-1, 1, self.session.store.width)[None], self.encoder.compute_shift
+        state, compute_shift = torch.linspace(-1, 1, self.files.width)[None], self.encoder.compute_shift
         with torch.inference_mode():
             shifts = [compute_shift(state, row, 1.0) - compute_shift(state, row, 0.0) for row in features[:, None]]
-            return torch.cat(shifts).norm(dim=1).cpu().numpy()
+            return torch.cat(shifts).cpu().numpy()
 
     def resolve_score_key(self, layer: LayerChoice | None) -> ActivationKey:
         """Return where scores are measured: by default the later stored layer nearest two thirds of the depth."""

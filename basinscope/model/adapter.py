@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from basinscope.core.errors import InputError
-from basinscope.core.hook_point import HookPoint
+from basinscope.core.hook_point import BLOCK_PARTS, HookPoint
 from basinscope.core.layers import EMBED
 from basinscope.model import cuda
 from basinscope.model.components import get_component_modules
@@ -137,7 +137,7 @@ class ModelAdapter:
     def register_component_hooks(self, hook_points: Iterable[HookPoint], hook: ActivationHook) -> Iterator[None]:
         """Register `hook` at those of `hook_points` that are inside a block."""
         with ExitStack() as hooks:
-            for point in (point for point in hook_points if point.component not in ("block", "queries")):
+            for point in (point for point in hook_points if point.component in BLOCK_PARTS):
                 module = get_component_modules(self.blocks[point.depth - 1])[point.component]
                 if point.component == "heads":
                     hooks.enter_context(module.register_forward_pre_hook(partial(_map_input, partial(hook, point))))

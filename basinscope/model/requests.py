@@ -82,7 +82,7 @@ class Request:
 
     @property
     def needs_all_blocks(self) -> bool:
-        return self.needs_head or self.scoring is not None
+        return self.needs_head or self.scoring is not None or self.component == "head_input"
 
     @property
     def is_read_only(self) -> bool:

@@ -9,7 +9,7 @@ from scipy.special import softmax
 import basinscope
 from basinscope import InputError
 from basinscope.core.methods import get_method
-from basinscope.injection.patching import lens
+from basinscope.injection.lens import lens
 from basinscope.store.opening import open_store
 from tests.support.real_models import GPT2
 from tests.support.reference_model import ReferenceModel
@@ -82,7 +82,9 @@ def test_centroids_skip_unlabeled_rows_and_follow_a_rewritten_column(store, llam
 def test_direction_is_read_as_a_unit_vector(store, llama, reference, sign):
     for name, group in ("first", "a"), ("second", "b"):
         basinscope.analyze_direction(store, f"group={group}", "group=c", name=name)
-    rows = basinscope.inject_lens(store, direction=["first", "second"], reverse=sign < 0, model=llama).rows
+    rows = basinscope.inject_lens(
+        store, direction=["first", "second"], reverse=sign < 0, method="logit", model=llama
+    ).rows
     assert len(rows) == 2 * 2 * 5
     for (name, layer), part in rows.groupby(["id", "layer"]):
         assert_top_tokens(part, compute_probabilities(reference, sign * basinscope.open(store).direction(name, layer)))
@@ -90,7 +92,7 @@ def test_direction_is_read_as_a_unit_vector(store, llama, reference, sign):
 
 def test_different_arrays_do_not_share_a_cached_result(store, llama, reference):
     for vector in np.eye(WIDTH)[:2]:
-        rows = basinscope.inject_lens(store, direction=vector, layer=2, model=llama).rows
+        rows = basinscope.inject_lens(store, direction=vector, layer=2, method="logit", model=llama).rows
         assert_top_tokens(rows, compute_probabilities(reference, vector))
 
 

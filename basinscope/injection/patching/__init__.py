@@ -1,1 +1,1 @@
-"""Reading and patching activations: the logit lens, and activation patching."""
+"""Activation patching."""

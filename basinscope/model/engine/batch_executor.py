@@ -76,6 +76,7 @@ class BatchExecutor:
 
         def before_head(hidden: torch.Tensor) -> torch.Tensor:
             if not head_inputs:
+                recorder.read_head_inputs(hidden)
                 head_inputs.append(hidden[:, -1])
             return hidden[:, -1:]
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from basinscope.core.errors import BasinscopeError, InputError
-from basinscope.core.hook_point import Component
+from basinscope.core.hook_point import BLOCK_PARTS, Component
 from basinscope.core.layers import EMBED
 from basinscope.model.adapter import ModelAdapter
 from basinscope.model.components import get_component_modules, probe_components
@@ -24,7 +24,7 @@ from basinscope.model.engine.gradients import run_with_gradients
 from basinscope.model.engine.kernels import find_x86_layers, set_weight_layout
 from basinscope.model.engine.tree_executor import TreeExecutor
 from basinscope.model.requests import Request, Response
-from basinscope.model.transfer import to_numpy
+from basinscope.model.transfer import copy_to_device, to_numpy
 
 ProgressCallback = Callable[[int], None]
 _BatchRunner = Callable[[list[Request]], list[Response]]
@@ -112,6 +112,15 @@ class Engine:
         device = next((p.device for p in projection.parameters() if not p.is_meta), adapter.device)
         outputs = to_numpy(projection(torch.eye(width + 1, width, dtype=adapter.network.dtype, device=device)))
         return (outputs[:-1] - outputs[-1]).reshape(adapter.config.num_attention_heads, -1, outputs.shape[1])
+
+    @use_ieee_float32()
+    @torch.inference_mode()
+    def compute_logit_changes(self, input_changes: np.ndarray) -> np.ndarray:
+        """What adding each row to the output head's input adds to its output, before any soft cap or logit scale."""
+        inputs = copy_to_device(np.pad(input_changes, ((0, 1), (0, 0))), self.adapter.device)
+        with self._lock:
+            outputs = to_numpy(self.adapter.head(inputs.to(self.adapter.network.dtype)))
+        return outputs[:-1] - outputs[-1]
 
     def get_width(self, component: Component) -> int:
         """The width of a component's vectors. Raises if the model's components are unknown."""
@@ -226,7 +235,7 @@ class Engine:
             raise InputError(
                 f"This model's attention temperature cannot be set, since {self.fallback_reason}. Use another model."
             )
-        if components - {"block", "queries"}:
+        if components.intersection(BLOCK_PARTS):
             self._check_components()
 
 

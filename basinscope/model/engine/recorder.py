@@ -59,6 +59,10 @@ class ActivationRecorder:
             raise EarlyExit
         return hidden
 
+    def read_head_inputs(self, hidden: torch.Tensor) -> None:
+        if reader := self._readers.get("head_input"):
+            reader.gather(self.depth, hidden)
+
     def create_responses(self) -> list[Response]:
         """Start the copy to the host, and return without waiting for it."""
         responses = {component: iter(reader.create_responses()) for component, reader in self._readers.items()}

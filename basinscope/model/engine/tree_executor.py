@@ -193,6 +193,7 @@ class _Prefill:
         return edited[self._block_nodes.node_indices.to(hidden.device)][None]
 
     def _before_head(self, hidden: torch.Tensor) -> torch.Tensor:
+        self._recorder.read_head_inputs(hidden)
         if not self._logit_indices:
             raise EarlyExit
         self._final_states = hidden[0, self._logit_nodes.to(hidden.device)]

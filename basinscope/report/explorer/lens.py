@@ -13,11 +13,11 @@ _TOKEN_COUNT = 3
 
 
 def find_group_lens(results: Sequence[Result], column: str) -> dict[str, Any] | None:
-    """Return the top tokens of each value of `column`, at the deepest layer of its lens. None if it has no lens."""
+    """Return the top tokens of each value of `column`, at the deepest layer of its lens, preferably Jacobian."""
     candidates = [result for result in _list_lens_results(results, column) if not result.parameters.get("where")]
     if not candidates:
         return None
-    result = max(candidates, key=lambda result: result.parameters.get("tokens") == "last")
+    result = max(candidates, key=lambda result: ("effect" in result.rows, result.parameters.get("tokens") == "last"))
     layer = max(result.rows["layer"].unique().tolist(), key=get_layer_depth)
     return {"layer": str(layer), "tokens": list(_collect_top_tokens(result.rows, layer).items())}
 
@@ -26,10 +26,8 @@ def find_point_lens(results: Sequence[Result], key: ActivationKey, ids: pd.Index
     """Return the index in `ids` and the top tokens of each point whose vector at `key` has a saved lens."""
     tokens: dict[str, list[str]] = {}
     for result in _list_lens_results(results, None):
-        if not result.parameters.get("direction") and (result.parameters.get("tokens"), "resid") == (
-            key.tokens,
-            key.site,
-        ):
+        # The result of a direction or a feature has no `tokens`.
+        if (result.parameters.get("tokens"), "resid") == (key.tokens, key.site):
             tokens |= _collect_top_tokens(result.rows, key.layer)
     indices = ids.get_indexer(list(tokens)).tolist()
     return [(index, top_tokens) for index, top_tokens in zip(indices, tokens.values(), strict=True) if index >= 0]

@@ -1,0 +1,1 @@
+"""`inject lens`: the tokens that a vector stands for."""
