@@ -14,7 +14,7 @@ from basinscope.store.opening import open_store
 from basinscope.studies.findings import load_bundled_prompts
 
 _RELATIVE_ALPHAS = (0, 0.1, 0.2, 0.3)
-_CONTINUATION_COUNT, _NEW_TOKEN_COUNT, _REPEATS = 32, 30, 2
+_CONTINUATION_COUNT, _NEW_TOKEN_COUNT, _REPEATS = 32, 30, 1
 
 
 def time_generation(label: str, model, network, store, samples: int) -> Row:

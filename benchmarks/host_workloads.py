@@ -18,6 +18,8 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import basinscope
 
+_run_block = LlamaDecoderLayer.forward
+
 
 class StopCaptureError(Exception):
     """Ends a capture after its planning."""
@@ -54,9 +56,14 @@ def measure_planning(model: Any, prompts: str, directory: Path) -> dict[str, flo
     return {"seconds": stop_times[0] - start, "cpu_seconds": stop_times[1] - cpu_start}
 
 
+def run_first_block_only(block: Any, hidden: torch.Tensor, **options: Any) -> torch.Tensor:
+    """The engine's time is not measured. One block makes the states distinct, so they compress as real ones do."""
+    return hidden.clone() if block.self_attn.layer_idx else _run_block(block, hidden, **options)
+
+
 def main(workload: str, model_directory: str, *prompt_files: str) -> None:
     torch.set_num_threads(1)  # so that the engine runs on the calling thread
-    LlamaDecoderLayer.forward = lambda _, hidden, **__: hidden * 1.01  # the engine's time is not measured
+    LlamaDecoderLayer.forward = run_first_block_only
     model = basinscope.load_model(model_directory, device="cpu", dtype="bfloat16")
     measure = {"capture": measure_capture, "planning": measure_planning}[workload]
     with tempfile.TemporaryDirectory() as directory:

@@ -67,9 +67,7 @@ def main(peer: str, name: str, directory: str) -> None:
 
     capture(texts[:4], 4)
     best_batch_size = min((8, 32), key=lambda batch_size: capture(texts[:64], batch_size)[0])
-    np.savez(
-        Path(directory, "peer.npz"), *min((capture(texts, best_batch_size) for _ in range(2)), key=lambda run: run[0])
-    )
+    np.savez(Path(directory, "peer.npz"), *capture(texts, best_batch_size))
 
 
 if __name__ == "__main__":
