@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from common import MODELS, Row, get_data_path, run_command, time_alternately
+from common import MODELS, Row, get_data_path, run_command, time_alternately, time_call
 from sklearn.metrics import adjusted_rand_score
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
@@ -85,14 +85,16 @@ def benchmark_host_capture(texts: list[str]) -> Row:
 
 def benchmark_capture_planning(texts: list[str]) -> Iterator[Row]:
     examples = "".join(f"Message: {text}\nIntent: {index}\n\n" for index, text in enumerate(texts[::600]))
+    short_texts = [f"{text} {index}" for index, text in zip(range(100_000), cycle(texts))]
     prompt_sets = {
-        "100,000 banking77": [f"{text} {index}" for index, text in zip(range(100_000), cycle(texts))],
+        "100,000 banking77": short_texts,
         "10,000 banking77 after 17 shared examples": [f"{examples}Message: {text}\nIntent:" for text in texts[:10_000]],
     }
     measurements = measure_beside_release("planning", 64, list(prompt_sets.values()))
-    for name, (ours, released) in zip(prompt_sets, measurements, strict=True):
+    tokenizer = AutoTokenizer.from_pretrained(MODELS["GPT-2"]).backend_tokenizer
+    remarks = f"tokenizing alone takes {time_call(lambda: tokenizer.encode_batch(short_texts))[1]:.1f} s", ""
+    for name, (ours, released), remark in zip(prompt_sets, measurements, remarks, strict=True):
         title = f"Before a capture's first pass, {name}"
-        remark = f"CPU time {ours['cpu_seconds']:.1f} s, and 0.3.0 {released['cpu_seconds']:.1f} s"
         yield Row(title, ours["seconds"], "release 0.3.0", released["seconds"], remark=remark)
 
 

@@ -43,17 +43,17 @@ def measure_capture(model: Any, prompts: str, directory: Path) -> dict[str, floa
 
 
 def measure_planning(model: Any, prompts: str, directory: Path) -> dict[str, float]:
-    """The elapsed time, and the CPU time of all threads, until the first `Engine.submit`."""
+    """The elapsed time until the first `Engine.submit`."""
     stop_times = []
 
     def record_time_and_stop(*_: Any) -> None:
-        stop_times.extend([time.perf_counter(), time.process_time()])
+        stop_times.append(time.perf_counter())
         raise StopCaptureError
 
     with patch.object(model.engine, "submit", record_time_and_stop), suppress(StopCaptureError):
-        start, cpu_start = time.perf_counter(), time.process_time()
+        start = time.perf_counter()
         basinscope.capture_prompts(prompts, model, directory)
-    return {"seconds": stop_times[0] - start, "cpu_seconds": stop_times[1] - cpu_start}
+    return {"seconds": stop_times[0] - start}
 
 
 def run_first_block_only(block: Any, hidden: torch.Tensor, **options: Any) -> torch.Tensor:

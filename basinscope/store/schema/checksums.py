@@ -27,12 +27,19 @@ def compute_checksum(value: Any, algorithm: HashAlgorithm = "sha256") -> str:
         if is_half_precision(value):
             digest, values = hash_function(), value.ravel()
             for start in range(0, len(values), _WIDENED_BLOCK_VALUES):
-                digest.update(values[start : start + _WIDENED_BLOCK_VALUES].astype("<f4").data)
+                digest.update(_widen(values[start : start + _WIDENED_BLOCK_VALUES]).data)
             return digest.hexdigest()
         if value.dtype.kind in "fi":
             return hash_function(np.ascontiguousarray(value, value.dtype.newbyteorder("<")).data).hexdigest()
         value = value.tolist()
     return hash_function(encode_canonical_json(value)).hexdigest()
+
+
+def _widen(values: np.ndarray) -> np.ndarray:
+    """The float32 bits. A shift is vectorized, unlike ml_dtypes' cast from bfloat16."""
+    if values.dtype.name == "bfloat16":
+        return np.left_shift(values.view(np.uint16), 16, dtype=np.uint32).astype("<u4", copy=False)
+    return values.astype("<f4")
 
 
 def encode_canonical_json(value: Any) -> bytes:
