@@ -81,11 +81,13 @@ def encode(
 
 
 def _print_atlas(result: Result, as_json: bool, csv: Path | None, plot: Path | None) -> None:
-    """Print the columns that fit in a terminal, with a line for each context. `--csv` and `--json` have them all."""
+    """Print the features that the report lists first, with a line for each context."""
+    from basinscope.analysis.features.featured import select_featured_rows
+
     rows = result.rows
     if not (as_json or csv or rows.empty):
         columns = ["layer"] * (rows["layer"].nunique() > 1) + [name for name in _PRINTED_COLUMNS if name in rows]
-        shown = rows.head(len(result.parameters["features"]) or _PRINTED_FEATURE_COUNT)
+        shown = rows if result.parameters["features"] else select_featured_rows(rows).head(_PRINTED_FEATURE_COUNT)
         records = [
             (dict.fromkeys(record, "") if index else record) | {"contexts": context}
             for record, contexts in zip(shown[columns].to_dict("records"), shown["contexts"], strict=True)

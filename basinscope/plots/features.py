@@ -7,7 +7,7 @@ from matplotlib.figure import SubFigure
 from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 
 from basinscope.analysis.data.current_basins import resolve_groups
-from basinscope.analysis.features.entries import compute_group_frequencies
+from basinscope.analysis.features.entries import count_active_prompts
 from basinscope.analysis.features.maxima import read_feature_block
 from basinscope.core.result import Result
 from basinscope.core.text import escape_control_characters
@@ -57,7 +57,7 @@ def _draw_marker_heatmap(axes: Axes, result: Result, groups: list[dict]) -> None
     dataset, names = load_result_dataset(result), [group["name"] for group in groups]
     features = pd.Index([feature for group in groups for feature in group["best_markers"][:_MARKERS_PER_GROUP]])
     all_groups = resolve_groups(dataset, result.parameters["by"])
-    frequencies = compute_group_frequencies(dataset, read_feature_block(dataset, features.unique()), all_groups)
+    frequencies = np.divide(*count_active_prompts(dataset, read_feature_block(dataset, features.unique()), all_groups))
     image = axes.imshow(
         frequencies[:, list(map(all_groups.names.index, names))], cmap="Blues", vmin=0, vmax=1, aspect="auto"
     )

@@ -109,7 +109,7 @@ def test_shading_is_limited_to_the_prompts_of_highest_score(browser, scored_stor
     order = np.argsort([-max(values) for values in token_scores]).tolist()
     monkeypatch.setattr(scores, "MAX_SHADED_TOKENS", sum(len(token_scores[row]) for row in order[:3]))
     shading = write_page_data(scored_store, tmp_path / "page.html")["scores"][0]["shading"]
-    assert np.flatnonzero(np.diff(decode_array(shading["offsets"]))).tolist() == sorted(order[:3])
+    assert np.unique(decode_array(shading["prompts"])).tolist() == sorted(order[:3])
     page = browser.open(tmp_path / "page.html")
     page.select_option("color", TOKEN_SCORE)
     page.click("#prompts tbody tr", order[-1])

@@ -15,7 +15,7 @@ from basinscope.analysis.data.pipeline import analyze_each_layer, load_dataset
 from basinscope.analysis.data.selection import ALL_POINTS, Selection
 from basinscope.analysis.features.contexts import ContextReader
 from basinscope.analysis.features.entries import build_entries
-from basinscope.analysis.features.featured import select_featured_features
+from basinscope.analysis.features.featured import select_featured_rows
 from basinscope.analysis.features.maxima import (
     FeatureBlock,
     find_prompt_points,
@@ -33,6 +33,7 @@ from basinscope.prompts.selection import RowCondition
 from basinscope.store.codes import SaeChoice
 from basinscope.store.opening import StoreLike, open_store
 from basinscope.store.result_cache import get_or_compute_result
+from basinscope.store.schema.manifest import CodeSet
 
 ATLAS = Method(
     "atlas",
@@ -156,10 +157,13 @@ def _build_atlas(
             summary["notes"].append(
                 f"These features are never active, so they have no row: {format_choices(inactive)}."
             )
-    summary["featured"] = rows["feature"].tolist() if requested else select_featured_features(rows)
-    sae_id = dataset.codes.neuronpedia_id
-    rows["link"] = [sae_id and f"https://neuronpedia.org/{quote(sae_id)}/{feature}" for feature in rows["feature"]]
+    summary["featured"] = (rows if requested else select_featured_rows(rows))["feature"].tolist()
+    rows["link"] = [format_neuronpedia_link(dataset.codes, feature) for feature in rows["feature"]]
     return Result(ATLAS.name, rows.reset_index(drop=True), summary)
+
+
+def format_neuronpedia_link(codes: CodeSet, feature: int) -> str | None:
+    return codes.neuronpedia_id and f"https://neuronpedia.org/{quote(codes.neuronpedia_id)}/{feature}"
 
 
 def _find_basin_points(dataset: Dataset, basins: Groups | None) -> tuple[np.ndarray, np.ndarray]:

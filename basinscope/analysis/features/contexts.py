@@ -61,8 +61,8 @@ class ContextReader:
                 top_tokens[column].append(texts[code])
         return top_tokens
 
-    def list_examples(self, block: FeatureBlock, column: int) -> list[dict[str, Any]]:
-        """Return the strongest prompts of one feature, whose `quantile` is None, and then a few at each quantile."""
+    def collect_examples(self, block: FeatureBlock, column: int) -> dict[int, dict[str, Any]]:
+        """Return, by point, a feature's strongest prompts, whose `quantile` is None, and a few at each quantile."""
         count = int(block.counts[column])
         quantiles: dict[int, float | None] = dict.fromkeys(range(min(count, EXAMPLE_COUNT)))
         for quantile in _QUANTILES:
@@ -71,11 +71,15 @@ class ContextReader:
                 quantiles.setdefault(rank, quantile)
         entries = block.maxima.indptr[column] + np.array(list(quantiles))
         points, activations = block.peak_points[entries], block.codes[:, [column]].toarray()[:, 0]
-        return [
-            {"id": self._prompts["id"].iat[self._rows[point]], "quantile": quantile, "activation": activations[point]}
+        return {
+            point: {
+                "id": self._prompts["id"].iat[self._rows[point]],
+                "quantile": quantile,
+                "activation": activations[point],
+            }
             | self._describe_tokens(point, activations)
             for point, quantile in zip(points, quantiles.values(), strict=True)
-        ]
+        }
 
     def _describe_tokens(self, point: int, activations: np.ndarray) -> dict[str, Any]:
         """An activation is None for a token that has no codes, or that is an outlier."""

@@ -14,15 +14,17 @@ from basinscope.analysis.features.separation import count_members, sum_by_group
 def build_entries(dataset: Dataset, block: FeatureBlock, groups: Groups | None) -> dict[str, list[Any]]:
     """Return the columns `examples` and, with `groups`, `group_frequencies`, for the features of `block`."""
     reader = ContextReader(dataset)
-    columns: dict[str, list[Any]] = {"examples": [reader.list_examples(block, i) for i in range(len(block.features))]}
+    columns: dict[str, list[Any]] = {
+        "examples": [list(reader.collect_examples(block, column).values()) for column in range(len(block.features))]
+    }
     if groups:
-        frequencies = compute_group_frequencies(dataset, block, groups).tolist()
+        frequencies = np.divide(*count_active_prompts(dataset, block, groups)).tolist()
         columns["group_frequencies"] = [dict(zip(groups.names, values, strict=True)) for values in frequencies]
     return columns
 
 
-def compute_group_frequencies(dataset: Dataset, block: FeatureBlock, groups: Groups) -> np.ndarray:
-    """Return `[features, groups]`: the fraction of the group's prompts on which the feature is active."""
+def count_active_prompts(dataset: Dataset, block: FeatureBlock, groups: Groups) -> tuple[np.ndarray, np.ndarray]:
+    """Return the `[features, groups]` numbers of prompts on which a feature is active, and the groups' sizes."""
     labels, group_count = groups.labels[find_prompt_points(dataset)], len(groups.names)
     counts = sum_by_group(np.ones(block.maxima.nnz), block.maxima, labels, group_count)
-    return counts.toarray() / count_members(labels, group_count)
+    return counts.toarray().astype(int), count_members(labels, group_count)

@@ -8,18 +8,18 @@ MAX_FEATURED = 200
 _MAX_FREQUENCY = 0.5
 
 
-def select_featured_features(rows: pd.DataFrame) -> list[int]:
+def select_featured_rows(rows: pd.DataFrame) -> pd.DataFrame:
     """Take each group's best separator in turn. Without any, take the selective features of largest mean first."""
     order = rows.assign(is_dense=rows["frequency"] > _MAX_FREQUENCY)
     order = order.sort_values(["is_dense", "mean"], ascending=[True, False], kind="stable")
     if "auc" in rows:
         order = order.sort_values("auc", ascending=False, kind="stable")
         order = order.assign(turn=order.groupby("separates").cumcount()).sort_values("turn", kind="stable")
-    return order["feature"].head(MAX_FEATURED).tolist()
+    return order[rows.columns].head(MAX_FEATURED)
 
 
 def describe_featured_features(rows: pd.DataFrame, column: str | None) -> str:
-    """The rule of `select_featured_features`, as a noun phrase."""
+    """The rule of `select_featured_rows`, as a noun phrase."""
     if "auc" in rows:
         return f"those of highest AUC for each value of {column}, in turn"
     return "those of largest mean activation, with any that are active on most prompts last"

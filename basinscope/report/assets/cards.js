@@ -8,8 +8,8 @@ import {
   createExcerpt,
   createSwatch,
   formatCount,
-  formatLensTokens,
   formatNumber,
+  formatTokens,
   getElement,
   truncateEnd,
 } from "#dom";
@@ -51,7 +51,7 @@ function createCard(card, group, points, coloring) {
   };
   const size = createElement("span", { className: "muted" }, formatCount(card.size));
   const lens =
-    group.lensTokens && `Lens at layer ${coloring.getGrouping().lensLayer}: ${formatLensTokens(group.lensTokens)}`;
+    group.lensTokens && `Lens at layer ${coloring.getGrouping().lensLayer}: ${formatTokens(group.lensTokens)}`;
   return createElement(
     "div",
     { className: "card" },

@@ -65,7 +65,7 @@ function groupByCategory(labels, values, { keywords, lens }, titlePrefix, unlabe
   return { ...grouping, lensLayer: lens?.layer, isCategorical: true };
 }
 
-function groupByRange(values, layer = null) {
+function groupByRange(values, layer = null, unlabeledTitle = "no value") {
   const ranges = findRanges(values);
   const digits = findPrecision(ranges);
   const labels = Int8Array.from(values, (value) => ranges.findIndex(({ max }) => value <= max));
@@ -73,7 +73,7 @@ function groupByRange(values, layer = null) {
     title: [...new Set([min, max])].map((value) => formatScalar(value, digits)).join(" to "),
     style: SCALE_STYLES[Math.round((label * (SCALE_STYLES.length - 1)) / Math.max(1, ranges.length - 1))],
   }));
-  return { ...collectGroups(labels, definitions, "no value", layer), digits };
+  return { ...collectGroups(labels, definitions, unlabeledTitle, layer), digits };
 }
 
 // `key` identifies the choice across layers. `getGrouping` computes the groups on first use.
@@ -121,13 +121,57 @@ function createResultColoring(score, index) {
   return { ...createColoring(`result:${index}`, title, () => groupByRange(score.values)), score };
 }
 
+// Inactive points are gray, and those that the atlas did not read are a group of their own.
+function groupByActivation(values) {
+  const grouping = groupByRange(
+    values.map((value) => value || Number.NaN),
+    null,
+    "inactive",
+  );
+  const count = values.filter(Number.isNaN).length;
+  if (!count) return grouping;
+  const unread = { label: OUTLIER, title: "not in the atlas", style: OUTLIER_STYLE, count };
+  for (const group of grouping.groups) if (group.label === UNLABELED) group.count -= count;
+  return {
+    ...grouping,
+    groups: [...grouping.groups, unread].filter((group) => group.count),
+    getGroup: (point) => (Number.isNaN(values[point]) ? unread : grouping.getGroup(point)),
+  };
+}
+
+let featureColorings = [];
+
+// Of the features, only the latest is a coloring, so that the menu and the table stay short. Returns its key.
+export function addFeatureColoring(atlas, feature) {
+  const key = `feature:${data.atlases.indexOf(atlas)}:${feature.index}`;
+  if (featureColorings[0]?.key === key) return key;
+  const values = Float32Array.from(atlas.isRead, (isRead) => (isRead ? 0 : Number.NaN));
+  feature.points.forEach((point, index) => {
+    values[point] = feature.values[index];
+  });
+  const { layer, site, tokens } = atlas;
+  const shading = feature.shading && { ...feature.shading, center: 0, spread: feature.max };
+  const score = {
+    name: `Feature ${feature.index}`,
+    layer,
+    site,
+    tokens,
+    values,
+    shading,
+    threshold: null,
+    isFeature: true,
+  };
+  featureColorings = [{ ...createColoring(key, `feature ${feature.index}`, () => groupByActivation(values)), score }];
+  return key;
+}
+
 const resultColorings = data.scores.map(createResultColoring);
 const columnColorings = data.columns.flatMap(listColumnColorings);
 const coloringsByLayer = new Map(data.layers.map((layer) => [layer, listLayerColorings(layer)]));
 
 export function listColorings(layer) {
   const [basins, ...scores] = coloringsByLayer.get(layer);
-  return [basins, ...columnColorings, ...scores, ...resultColorings];
+  return [basins, ...columnColorings, ...scores, ...resultColorings, ...featureColorings];
 }
 
 export function findColoring(layer, key) {

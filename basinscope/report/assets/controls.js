@@ -14,7 +14,7 @@ const NO_OPTION = [null, "none"];
 const searchInput = getElement("search");
 
 // `options` has pairs of a value for `state[stateKey]` and a label. A menu without a choice is hidden.
-function renderMenu(id, stateKey, options, shownValue = state[stateKey]) {
+export function renderMenu(id, stateKey, options, shownValue = state[stateKey]) {
   const select = getElement(id);
   select.replaceChildren(
     ...options.map(([value, label]) => new Option(truncateMiddle(label, MAX_OPTION_LENGTH), value ?? "")),
@@ -69,7 +69,10 @@ function renderCaption() {
   if (basins && view.coloring.key === "basin")
     sentences.push(`Basins: ${basins.description}, in ${basins.space} space.`);
   const { score } = view.coloring;
-  if (score) sentences.push(`Scores of layer ${score.layer}, site ${score.site}: ${score.tokens}.`);
+  if (score)
+    sentences.push(
+      `${score.isFeature ? score.name : "Scores"} of layer ${score.layer}, site ${score.site}: ${score.tokens}.`,
+    );
   if (view.grouping.lensLayer)
     sentences.push(`The legend has each group's top lens tokens at layer ${view.grouping.lensLayer}.`);
   const subject = `${SPACE_NAMES[view.space]} of layer ${name}, site ${site}, tokens ${tokens}.`;

@@ -8,9 +8,10 @@ import {
   createMarkedText,
   createSwatch,
   formatCount,
-  formatLensTokens,
+  formatTokens,
   getElement,
 } from "#dom";
+import { createFeatureLinks } from "#features";
 import { listFields } from "#fields";
 import { createShadedText, createShadingHint } from "#shading";
 import { state, subscribe, updateState, view } from "#state";
@@ -31,7 +32,7 @@ function listProperties(point, readText) {
   // A chat template can trim or reformat a prompt.
   if (!readText.includes(getPromptText(point))) properties.push(["as typed", getPromptText(point)]);
   const lens = view.layer.lens.find(([other]) => other === point);
-  if (lens) properties.push([`lens at layer ${view.layer.name}`, formatLensTokens(lens[1])]);
+  if (lens) properties.push([`lens at layer ${view.layer.name}`, formatTokens(lens[1])]);
   const trajectory = view.layer.trajectories.find((other) => other.point === point);
   if (trajectory) properties.push(["continuation", trajectory.text]);
   return properties.filter(([, value]) => value !== "");
@@ -94,6 +95,7 @@ function renderDetails() {
     textBox,
     captionElement,
     createElement("dl", {}, ...properties),
+    ...createFeatureLinks(point),
     ...createNeighborList(point),
   );
   panel.scrollTop = 0;
@@ -115,7 +117,7 @@ function revealPanel() {
 }
 
 export function initializeDetails() {
-  subscribe(["layerIndex", "coloringKey", "hoveredPoint", "activePoint"], renderDetails);
+  subscribe(["layerIndex", "coloringKey", "hoveredPoint", "activePoint", "atlasIndex"], renderDetails);
   subscribe(["activePoint"], revealPanel);
   // A click on the active row changes no state.
   for (const list of document.querySelectorAll("#prompts tbody, #route ol"))

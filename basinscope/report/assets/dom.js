@@ -34,7 +34,7 @@ export function formatCount(count, noun = data.unit) {
   return `${formatNumber(count)} ${noun}${count === 1 ? "" : "s"}`;
 }
 
-export function formatLensTokens(tokens) {
+export function formatTokens(tokens) {
   return tokens.map((token) => JSON.stringify(token)).join(" ");
 }
 

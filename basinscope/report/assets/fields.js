@@ -37,9 +37,9 @@ export function listFields(layer) {
     const field = createNumberField(`basin at layer ${layer.name}`, layer.basins.labels, () => FLOAT32_DIGITS);
     fields.push({ ...field, coloringKey: "basin" });
   }
-  for (const { score, getGrouping } of listColorings(layer).filter(({ score }) => score)) {
+  for (const { score, title, getGrouping } of listColorings(layer).filter(({ score }) => score)) {
     const suffix = layer.scores.includes(score) && score.tokens === layer.tokens ? "" : ` (${score.tokens})`;
-    const name = `score of ${score.name} at layer ${score.layer}${suffix}`;
+    const name = score.isFeature ? title : `score of ${score.name} at layer ${score.layer}${suffix}`;
     const field = createNumberField(name, score.values, () => getGrouping().digits);
     if (!fields.some((other) => other.name === name)) fields.push(field);
   }

@@ -1,13 +1,5 @@
 // The list of the current coloring's groups. It can be searched, and it filters the map and the table.
-import {
-  createButton,
-  createElement,
-  createSwatch,
-  formatLensTokens,
-  formatNumber,
-  getElement,
-  truncateEnd,
-} from "#dom";
+import { createButton, createElement, createSwatch, formatNumber, formatTokens, getElement, truncateEnd } from "#dom";
 import { normalizeText, rankGroup } from "#search";
 import { FILTER_KEYS, state, subscribe, updateState, view } from "#state";
 
@@ -31,7 +23,7 @@ function toggleGroup(group, event) {
 }
 
 function createEntry(group, count, isPressed) {
-  const lens = group.lensTokens && createElement("small", {}, formatLensTokens(group.lensTokens));
+  const lens = group.lensTokens && createElement("small", {}, formatTokens(group.lensTokens));
   const title = createElement(
     "span",
     { className: "title", dir: "auto" },
@@ -68,7 +60,8 @@ function renderLegend() {
   getElement("legend-status").textContent = status;
 }
 
-function moveFocus(event) {
+// The arrow keys move through the buttons of `list`, of which one is in the tab order.
+export function moveFocus(list, event) {
   const buttons = [...list.querySelectorAll("button")];
   const next = buttons[buttons.indexOf(event.target) + FOCUS_STEPS[event.key]];
   if (!next) return;
@@ -85,7 +78,7 @@ export function initializeLegend() {
   searchInput.oninput = renderLegend;
   searchInput.onkeydown = (event) => {
     if (event.key === "Enter" && !event.isComposing) list.querySelector("button")?.click();
-    else moveFocus(event);
+    else moveFocus(list, event);
   };
-  list.onkeydown = moveFocus;
+  list.onkeydown = (event) => moveFocus(list, event);
 }

@@ -2,6 +2,7 @@
 import { initializeCards } from "#cards";
 import { initializeControls } from "#controls";
 import { initializeDetails } from "#details";
+import { initializeFeatures } from "#features";
 import { initializeLegend } from "#legend";
 import { initializeMap } from "#map";
 import { initializeOverlay } from "#overlay";
@@ -17,6 +18,7 @@ initializeTable();
 initializeDetails();
 initializeRoute();
 initializeCards();
+initializeFeatures();
 initializeResults();
 initializeMap();
 initializeOverlay();

@@ -17,6 +17,8 @@ export const state = {
   selection: null, // a Set of points, from the box or the lasso
   activePoint: null,
   hoveredPoint: null,
+  atlasIndex: 0,
+  feature: null, // the one that the feature panel shows, if the reader chose one
 };
 export const view = {};
 export const FILTER_KEYS = ["query", "groupFilter", "selection"];

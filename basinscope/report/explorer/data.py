@@ -14,6 +14,7 @@ from basinscope.core.result import Result
 from basinscope.core.text import shorten_labels
 from basinscope.plots.style import COLORS
 from basinscope.report.explorer.columns import encode_column
+from basinscope.report.explorer.features import encode_feature_panel
 from basinscope.report.explorer.layers import LayerEncoder
 from basinscope.report.explorer.points import PagePoints
 from basinscope.report.explorer.scores import ScoreSources, encode_result_scores
@@ -57,6 +58,7 @@ def build_explorer_data(
         "columns": [encode_column(points.prompts[name], by, clusters, own_results) for name in columns],
         "layers": layers,
         "scores": encode_result_scores(points, scores.results, fit_scores),
+        **encode_feature_panel(points, own_results),
         "paths": _list_paths(results, points.ids),
         "cards": [
             {"value": card.value, "size": card.size, "central": [i for i in indices if i >= 0]}

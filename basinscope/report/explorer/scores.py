@@ -90,7 +90,7 @@ def encode_result_scores(
             encoded = _describe_scores(points, name, key, _align_scores(points, table))
             if "position" in table:
                 threshold = result.summary.get("threshold")
-                encoded["shading"] = _encode_shading(points, table, token_limit)
+                encoded["shading"] = encode_shading(points, table, token_limit) | _compute_shading_scale(table["score"])
                 encoded["threshold"] = None if threshold is None else float(threshold)
             elif not result.parameters.get("from_store") and any(
                 other | {"values": encoded["values"]} == encoded for other in fit_scores
@@ -125,30 +125,34 @@ def _describe_scores(points: PagePoints, name: str, key: ActivationKey, values: 
     return {"name": name, "layer": str(key.layer), "tokens": tokens, "site": key.site, "values": encode_array(values)}
 
 
-def _encode_shading(points: PagePoints, table: pd.DataFrame, token_limit: int) -> dict[str, Any]:
-    """Encode the tokens of the highest-scoring prompts, as disjoint character ranges in ascending order."""
-    center = table["score"].median()
-    spread = (table["score"] - center).abs().quantile(_SATURATION_QUANTILE)
+def _compute_shading_scale(scores: pd.Series) -> dict[str, float]:
+    center = scores.median()
+    return {"center": float(center), "spread": float((scores - center).abs().quantile(_SATURATION_QUANTILE)) or 1}
+
+
+def encode_shading(points: PagePoints, table: pd.DataFrame, token_limit: int) -> dict[str, Any]:
+    """Encode the tokens of the highest-scoring prompts, as disjoint character ranges in ascending order.
+
+    `table` has the columns `row`, `position` and `score`.
+    """
     prompts = table.groupby("row")["score"].agg(["max", "size"]).sort_values("max", ascending=False, kind="stable")
     is_shaded = prompts["size"].cumsum() <= token_limit
     table = table[table["row"].isin(prompts.index[is_shaded])].sort_values(["row", "position"])
+    positions = table["position"].to_numpy(int)
     ranges = [
         bounds
-        for row, positions in table.groupby("row")["position"]
-        for bounds in points.find_token_ranges(row, positions.astype(int).tolist())
+        for row, indices in table.groupby("row").indices.items()
+        for bounds in points.find_token_ranges(row, positions[indices].tolist())
     ]
     starts, ends = np.array(ranges, int).reshape(-1, 2).T
     # The tokens of one character's bytes have the same end.
-    spans = table.assign(start=starts, end=ends).groupby(["row", "end"], as_index=False)
-    merged = spans.agg(start=("start", "min"), score=("score", "max"))
-    offsets = np.append(merged["row"].searchsorted(points.prompt_rows), len(merged))
+    spans = table.assign(start=starts, end=ends).groupby(["row", "end"])
+    scores = spans["score"].max()
     return {
-        "offsets": encode_array(offsets),
-        "starts": encode_array(merged["start"]),
-        "ends": encode_array(merged["end"]),
-        "values": encode_array(merged["score"]),
-        "center": float(center),
-        "spread": float(spread) or 1,
+        "prompts": encode_array(points.prompt_rows.searchsorted(scores.index.get_level_values("row"))),
+        "starts": encode_array(spans["start"].min()),
+        "ends": encode_array(scores.index.get_level_values("end")),
+        "values": encode_array(scores),
         "promptCount": int(is_shaded.sum()),
         "isComplete": bool(is_shaded.all()),
     }
