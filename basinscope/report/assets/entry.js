@@ -13,7 +13,7 @@ function createHeading(text) {
   return createElement("h4", {}, text);
 }
 
-function createLens({ lensCommand }, { lens, reversedLens }) {
+function createLens({ lens, reversedLens }) {
   const createTokens = (title, { method, tokens }) => [
     createHeading(`Tokens that it ${title} (${method})`),
     createElement(
@@ -22,7 +22,8 @@ function createLens({ lensCommand }, { lens, reversedLens }) {
       ...tokens.map((token) => createElement("bdi", {}, formatTokens([token]))),
     ),
   ];
-  const hint = ["For the tokens that it promotes, run ", createElement("code", {}, lensCommand), " before the report."];
+  const command = createElement("code", {}, "inject lens STORE --sae SAE");
+  const hint = ["For the tokens that it promotes, run ", command, " before the report."];
   return [
     ...(lens ? createTokens("promotes", lens) : [createHeading("Lens"), createElement("p", {}, ...hint)]),
     ...(reversedLens ? createTokens("suppresses", reversedLens) : []),
@@ -133,7 +134,7 @@ export function createEntry(atlas, feature) {
   const charts = [
     feature.groups.length && createGroupBars(atlas, feature),
     createHistogram(feature),
-    createLens(atlas, feature),
+    createLens(feature),
   ];
   const chartElements = charts.filter(Boolean).map((children) => createElement("div", {}, ...children));
   return [

@@ -1,10 +1,8 @@
 """The data of the feature panel: the featured features of saved `sae atlas` results, read from the stored codes."""
 
-import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -121,9 +119,6 @@ class _AtlasEncoder:
             "by": self._by,
             "groupNames": names,
             "groupSizes": sizes.tolist(),
-            "lensCommand": shlex.join(
-                ["basinscope", "inject", "lens", PurePath(points.store.name).name, "--sae", self._codes.sae]
-            ),
             "features": features,
         }
 
