@@ -1,10 +1,13 @@
+import gc
 import json
 import os
+import shutil
 import sys
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
+from uuid import uuid4
 
 import hypothesis
 import numpy as np
@@ -36,6 +39,19 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.slow)
 
 
+def pytest_collection_finish():
+    """Every full garbage collection would otherwise traverse the objects of torch and transformers."""
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def disable_fsync():
+    """No test cuts the power. Those that check for a flush replace `os.fsync` themselves."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
+
+
 @pytest.fixture(scope="session", autouse=True)
 def isolate_session_cache(tmp_path_factory):
     """Module and session fixtures run before `isolate_test_cache`, and must not write to the user's cache either."""
@@ -46,7 +62,9 @@ def isolate_session_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def isolate_test_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("BASINSCOPE_CACHE", str(tmp_path_factory.mktemp("cache")))
+    """`mktemp` would list all earlier tests' directories each time."""
+    (directory := tmp_path_factory.getbasetemp() / "caches" / uuid4().hex).mkdir(parents=True)
+    monkeypatch.setenv("BASINSCOPE_CACHE", str(directory))
 
 
 @pytest.fixture(scope="session")
@@ -72,22 +90,36 @@ def prompts():
     return pd.DataFrame({"id": [f"p{n}" for n in range(12)], "text": texts, "group": np.repeat(list("abc"), 4)})
 
 
+@pytest.fixture(scope="session")
+def copy_template(tmp_path_factory):
+    """A function that copies a store to `path`. `write_store(directory)` runs once for each `key`."""
+    directories = {}
+
+    def copy_store(key, write_store, path):
+        if key not in directories:
+            write_store(directory := tmp_path_factory.mktemp("template") / path.name)
+            directories[key] = directory
+        return shutil.copytree(directories[key], path)
+
+    return copy_store
+
+
 @pytest.fixture
-def store(tmp_path, prompts, llama, small_windows):
+def store(tmp_path, prompts, llama, small_windows, copy_template):
     """A complete capture of three windows."""
-    basinscope.capture_prompts(prompts, llama, tmp_path / "run.zarr", layer="1,2", tokens="last")
-    return tmp_path / "run.zarr"
+    capture = partial(basinscope.capture_prompts, prompts, llama, layer="1,2", tokens="last")
+    return copy_template(prompts.to_json(), capture, tmp_path / "run.zarr")
 
 
 @pytest.fixture
-def clusters(tmp_path):
+def clusters(tmp_path, copy_template):
     """An imported store of three well-separated groups at two layers."""
     rng = np.random.default_rng(0)
     labels = np.repeat(range(3), 30)
     vectors = 12 * rng.standard_normal((3, 2, 16))[labels] + rng.standard_normal((90, 2, 16))
     table = pd.DataFrame({"text": [f"prompt {n}" for n in range(90)], "group": np.array(list("abc"))[labels]})
-    basinscope.import_vectors(vectors, tmp_path / "clusters.zarr", prompts=table)
-    return tmp_path / "clusters.zarr"
+    write_store = partial(basinscope.import_vectors, vectors, prompts=table)
+    return copy_template(("clusters", limits.MAX_WINDOW_ROWS), write_store, tmp_path / "clusters.zarr")
 
 
 @pytest.fixture(scope="session")

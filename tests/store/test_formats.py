@@ -61,6 +61,11 @@ def test_direction_that_release_0_2_1_saved_in_the_cache_is_read(version):
     assert np.allclose(basinscope.open(FIXTURES / f"format-{version}.zip").direction("cached", 1), 32**-0.5)
 
 
+def test_report_of_format_1_names_the_results_that_it_leaves_out(tmp_path):
+    summary = basinscope.write_report(FIXTURES / "format-1.zip", tmp_path / "page.html").summary
+    assert not summary["notes"] and "outdated" in summary["left_out"][0]
+
+
 def test_saved_items_of_format_4_are_read(open_fixture):
     store, expected = open_fixture(4)
     assert basinscope.results(store).rows.drop(columns="parameters").to_dict("records") == expected["results"]

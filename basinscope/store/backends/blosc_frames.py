@@ -1,4 +1,4 @@
-"""Encodes chunks as Blosc frames, with a faster encoder for float32 values that were widened from half precision.
+"""Chunks as Blosc frames, with a faster encoder for float32 values that were widened from half precision.
 
 Blosc's byte shuffle stores byte 0 of every value in a block, then byte 1, and so on. The library runs one codec on all
 four of these byte planes. In widened values the low planes are zero, the mantissa is incompressible, and the exponent
@@ -13,9 +13,12 @@ from functools import lru_cache
 from itertools import accumulate
 
 import numpy as np
-from numcodecs import Blosc
+from numcodecs import Blosc, blosc
 
 from basinscope.store.schema.nodes import Compressor
+
+# Blosc's own thread pool is global and does not survive a fork. Chunks are processed in parallel instead.
+blosc.use_threads = False
 
 BLOSC_BLOCK_BYTES = 256 << 10  # twice as fast as Blosc's default on activations, and smaller
 BLOSC_LEVEL = 1
@@ -50,6 +53,16 @@ def encode_frame(chunk: np.ndarray, compressor: Compressor) -> list[FramePart]:
             return _encode_blocks(blocks, used_bits)
     codec = Blosc(compressor, BLOSC_LEVEL, Blosc.SHUFFLE, BLOSC_BLOCK_BYTES)
     return [codec.encode(chunk.astype("<f4") if is_bfloat16 else chunk)]
+
+
+def decode_frame(frame: bytes, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Raises `ValueError` unless the header declares the size of `frame` and that of the array."""
+    sizes = _HEADER.unpack_from(frame)[4::2] if len(frame) >= _HEADER.size else None
+    if sizes != (math.prod(shape) * dtype.itemsize, len(frame)):
+        raise ValueError("it declares another size")
+    chunk = np.empty(shape, dtype)
+    Blosc().decode(frame, chunk)
+    return chunk
 
 
 def _encode_blocks(blocks: np.ndarray, used_bits: int) -> list[FramePart]:

@@ -1,26 +1,24 @@
 """The Zarr v3 container.
 
-Zarr gets each array's metadata from the manifest, never from the archive, so an archive cannot choose a codec or a
-chunk size. The archive's own copy is only compared with it.
+Each array's metadata comes from the manifest, never from the archive, so an archive cannot choose a codec or a chunk
+size. The archive's own copy is only compared with it. The fixed codecs are applied directly: the zarr library copies
+each chunk, runs on one event loop, and is slow to import.
 """
 
-import asyncio
 import json
 import math
 import struct
-from functools import cache, reduce
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial, reduce
 from typing import Any
 
 import google_crc32c
 import numpy as np
-import zarr
 from numcodecs import VLenUTF8
-from zarr.abc.buffer import Buffer, BufferPrototype
-from zarr.storage import MemoryStore, StorePath
 
 from basinscope.core import limits
 from basinscope.core.errors import DamagedStoreError, InputError, summarize_error
-from basinscope.store.backends.blosc_frames import BLOSC_BLOCK_BYTES, BLOSC_LEVEL, encode_frame
+from basinscope.store.backends.blosc_frames import BLOSC_BLOCK_BYTES, BLOSC_LEVEL, decode_frame, encode_frame
 from basinscope.store.backends.container import MissingDataError
 from basinscope.store.backends.files import FileBackend
 from basinscope.store.schema.checksums import encode_canonical_json, is_half_precision
@@ -30,6 +28,7 @@ from basinscope.store.schema.nodes import ArraySpec, GroupSpec, NodeSpec
 # Other readers then see NaN, not zeros, where a row was never written.
 _FILL_VALUES = {"float32": "NaN", "int32": -1, "int64": -1, "string": ""}
 _GROUP_METADATA = {"zarr_format": 3, "node_type": "group"}
+_CONCURRENT_READS = 10
 
 
 def _build_metadata(node: NodeSpec) -> dict[str, Any]:
@@ -55,31 +54,8 @@ def _build_metadata(node: NodeSpec) -> dict[str, Any]:
     }
 
 
-class _ChunkReader(MemoryStore):
-    """Serves one array's chunks to zarr. A missing chunk is an error, as is one that declares another size."""
-
-    def __init__(self, files: FileBackend, spec: ArraySpec) -> None:
-        super().__init__()
-        self._files, self._spec = files, spec
-
-    async def get(self, key: str, prototype: BufferPrototype | None = None, byte_range: Any = None) -> Buffer | None:
-        spec = self._spec
-        if spec.dtype == "string":  # the header holds the number of strings
-            limit, offset, expected = limits.MAX_FILE_BYTES, 0, spec.chunk_rows
-        else:  # the header holds the decompressed size
-            size = spec.chunk_rows * math.prod(spec.shape[1:]) * np.dtype(spec.dtype).itemsize
-            limit, offset, expected = size + 1_024, 4, size
-        content = await asyncio.to_thread(self._files.read, key, limit)
-        if content is None:
-            raise MissingDataError(f"chunk {key} is missing")
-        if content[offset : offset + 4] != struct.pack("<I", expected):
-            raise DamagedStoreError(f"chunk {key} is corrupt")
-        assert prototype is not None
-        return prototype.buffer.from_bytes(content)
-
-
 def _encode_chunk(spec: ArraySpec, values: np.ndarray) -> bytes:
-    """Apply the codecs of `_build_metadata`. zarr's own pipeline copies each chunk, and runs on one event loop."""
+    """Apply the codecs of `_build_metadata`."""
     dtype = object if spec.dtype == "string" else np.dtype(spec.dtype).newbyteorder("<")
     dtype = values.dtype if is_half_precision(values) else dtype  # `encode_frame` widens it
     chunk = np.ascontiguousarray(values, dtype)
@@ -94,10 +70,21 @@ def _encode_chunk(spec: ArraySpec, values: np.ndarray) -> bytes:
     return b"".join([*parts, struct.pack("<I", reduce(google_crc32c.extend, parts, 0))])
 
 
+def _decode_chunk(spec: ArraySpec, content: bytes) -> np.ndarray:
+    """Invert `_encode_chunk`. The sizes in the header are checked first, since the codecs trust them."""
+    encoded = content[:-4]
+    if content[-4:] != struct.pack("<I", google_crc32c.value(encoded)):
+        raise ValueError("its CRC does not match")
+    if spec.dtype == "string":
+        if encoded[:4] != struct.pack("<I", spec.chunk_rows):
+            raise ValueError("it declares another number of strings")
+        return VLenUTF8().decode(encoded)
+    return decode_frame(encoded, (spec.chunk_rows, *spec.shape[1:]), np.dtype(spec.dtype).newbyteorder("<"))
+
+
 class ZarrContainer:
     def __init__(self, files: FileBackend) -> None:
         self.files = files
-        self._get_array = cache(lambda spec: _open_array(spec, _ChunkReader(files, spec)))
 
     def read_manifest(self) -> Any | None:
         root = self._read_json("zarr.json")
@@ -131,14 +118,26 @@ class ZarrContainer:
             raise DamagedStoreError(f"the {mismatches[0]} in {key} does not match the manifest")
 
     def read(self, spec: ArraySpec, start: int, stop: int) -> np.ndarray:
+        stop = min(stop, spec.shape[0])
+        if stop <= start:
+            return np.empty((0, *spec.shape[1:]), object if spec.dtype == "string" else spec.dtype)
+        indices, offset = range(start // spec.chunk_rows, -(-stop // spec.chunk_rows)), start % spec.chunk_rows
+        if len(indices) == 1:
+            return self._read_chunk(spec, indices[0])[offset : offset + stop - start]
+        with ThreadPoolExecutor(_CONCURRENT_READS) as pool:
+            chunks = list(pool.map(partial(self._read_chunk, spec), indices))
+        return np.concatenate(chunks)[offset : offset + stop - start]
+
+    def _read_chunk(self, spec: ArraySpec, index: int) -> np.ndarray:
+        key, limit = _get_chunk_key(spec, index), limits.MAX_FILE_BYTES
+        if spec.dtype != "string":
+            limit = spec.chunk_rows * math.prod(spec.shape[1:]) * np.dtype(spec.dtype).itemsize + 1_024
+        if (content := self.files.read(key, limit)) is None:
+            raise MissingDataError(f"chunk {key} is missing")
         try:
-            values = np.asarray(self._get_array(spec)[start:stop])
+            return _decode_chunk(spec, content)
         except (ValueError, RuntimeError) as error:
-            raise DamagedStoreError(
-                f"a chunk of {spec.path}, rows {start} to {stop - 1}, is corrupt "
-                f"({summarize_error(error).split('.')[0]})"
-            ) from error
-        return values.astype(object) if spec.dtype == "string" else values
+            raise DamagedStoreError(f"chunk {key} is corrupt ({summarize_error(error)})") from error
 
     def write(self, spec: ArraySpec, start: int, values: np.ndarray) -> None:
         for offset in range(0, len(values), spec.chunk_rows):
@@ -148,8 +147,7 @@ class ZarrContainer:
                     f"{spec.chunk_rows:,} rows of {spec.path} hold over {limits.MAX_FILE_BYTES >> 20} MiB. "
                     "Drop or shorten that column."
                 )
-            indices = ".0" * (len(spec.shape) - 1)
-            self.files.write(f"{spec.path}/c.{(start + offset) // spec.chunk_rows}{indices}", chunk)
+            self.files.write(_get_chunk_key(spec, (start + offset) // spec.chunk_rows), chunk)
 
     def _read_json(self, key: str) -> dict[str, Any] | None:
         content = self.files.read(key, limits.MAX_METADATA_BYTES)
@@ -163,6 +161,5 @@ def _get_metadata_key(node: NodeSpec) -> str:
     return f"{node.path}/zarr.json".lstrip("/")
 
 
-def _open_array(spec: ArraySpec, store: MemoryStore) -> Any:
-    metadata: Any = _build_metadata(spec)
-    return zarr.Array(zarr.AsyncArray(metadata, StorePath(store, spec.path)))
+def _get_chunk_key(spec: ArraySpec, index: int) -> str:
+    return f"{spec.path}/c.{index}{'.0' * (len(spec.shape) - 1)}"
