@@ -26,6 +26,7 @@ SUITES = {
     "fold": "fold.generate_rows",
     "analysis": "analysis.generate_rows",
     "probes": "probes.generate_rows",
+    "atlas": "atlas.generate_rows",
     "large": "large.generate_rows",
     "million": "large.generate_million_rows",
 }

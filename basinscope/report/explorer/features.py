@@ -36,9 +36,9 @@ _DATASET_PARAMETERS = ("sae", "layer", "site", "tokens", "where", "keep_outliers
 
 def encode_feature_panel(points: PagePoints, results: Sequence[Result]) -> dict[str, Any]:
     """Results that read the same codes and groups are one atlas. Those of all prompts and all tokens are first."""
-    fingerprints, merged = [codes.fingerprint for codes in points.store.manifest.codes], defaultdict(list)
+    merged = defaultdict(list)
     for result in results:
-        if result.method == ATLAS.name and result.summary.get("sae_fingerprint") in fingerprints and len(result.rows):
+        if result.method == ATLAS.name and len(result.rows):
             merged[str(list(map(result.parameters.get, _DATASET_PARAMETERS)))].append(result)
 
     def get_order(key: str) -> tuple[object, ...]:
