@@ -18,9 +18,9 @@ _DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBL
 _DEVICE_FILE_PATTERNS = ("nvidia[0-9]*", "kfd", "dxg")
 
 
-def describe_model(model: Model) -> dict[str, Any]:
+def describe_model(model: Model, *, download: bool) -> dict[str, Any]:
     """Return its `provenance`, and its `identity`: a checksum of all that a result depends on, except its names."""
-    provenance = model.get_provenance()
+    provenance = model.get_provenance(download=download)
     unnamed = {key: value for key, value in provenance.items() if key not in ("model", "adapter")}
     identity = compute_checksum([unnamed, model.runtime_fingerprint, get_library_versions(_LIBRARIES)])
     return {"provenance": provenance, "identity": identity}

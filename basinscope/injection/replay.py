@@ -42,10 +42,11 @@ def resolve_model(
     return model, revision or (provenance.get("revision") if model == provenance.get("model") else None)
 
 
-def check_model(store: StoreReader, model: Model) -> None:
+def check_model(store: StoreReader, model: Model, fingerprint: str | None = None) -> None:
+    """`fingerprint` replaces `model.fingerprint`, which downloads the weights."""
     provenance = store.provenance
     model.check_adapter_merge(provenance)
-    if not is_imported(store) and model.fingerprint != provenance.get("fingerprint"):
+    if not is_imported(store) and (fingerprint or model.fingerprint) != provenance.get("fingerprint"):
         name = format_model_name({"model": model.name, "adapter": model.adapter})
         raise InputError(
             f"The weights of {name!r} differ from those of the store's model ({format_model_name(provenance)}). "

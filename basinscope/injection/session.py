@@ -60,6 +60,8 @@ def document_injection[F: Callable[..., Result]](function: F) -> F:
 class InjectionSession:
     """Opens the store at once, and the model on first use, so that a cached result needs no torch."""
 
+    loads_blocks = True
+
     def __init__(
         self,
         store: StoreLike,
@@ -86,8 +88,11 @@ class InjectionSession:
             source = load_model(
                 source, revision=revision, adapter=adapter, allow_other_model=allow_other_model, **self._load_options
             )
-        check_model(self.store, source)
+        self._check_model(source)
         return source
+
+    def _check_model(self, model: Model) -> None:
+        check_model(self.store, model)
 
     @cached_property
     def _resolved_source(self) -> tuple[ModelSource, str | None, AdapterSource | None]:
@@ -128,7 +133,7 @@ class InjectionSession:
     @cached_property
     def _loaded_description(self) -> dict[str, Any]:
         key = self._description_key  # computed first, so that a file that changes during the load invalidates the entry
-        description = describe_model(self.model)
+        description = describe_model(self.model, download=self.loads_blocks)
         if key:
             write_metadata(key, description)
         return description

@@ -56,7 +56,7 @@ class ModelAdapter:
         self.network = network
         self.config = network.config.get_text_config()
         self.blocks = _find_blocks(network)
-        self._decoder = next(module for module in network.modules() if self.blocks in list(module.children()))
+        self.decoder = next(module for module in network.modules() if self.blocks in list(module.children()))
         self.head: torch.nn.Module = network.get_output_embeddings()
         devices = list(dict.fromkeys(getattr(network, "hf_device_map", {}).values()))
         # accelerate keeps offloaded weights on the CPU or disk, and copies each to the first device when it is used.
@@ -107,7 +107,7 @@ class ModelAdapter:
     @contextmanager
     def record_head_inputs(self) -> Iterator[HeadRecording]:
         """Record the first forward pass in the `with` block."""
-        decoder = self._decoder
+        decoder = self.decoder
         if decoder is self.network:
             raise InputError(f"{type(decoder).__name__} has no separate decoder, so its tokens cannot be scored.")
         recording, own_forward = HeadRecording(self, decoder.forward), vars(decoder).get("forward")

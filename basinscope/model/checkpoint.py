@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from traceback import walk_tb
@@ -286,13 +287,31 @@ class Checkpoint(Repository):
     def get_signature(self) -> object:
         return [super().get_signature(), self.adapter and self.adapter.get_signature()]
 
-    def compute_weights_fingerprint(self) -> str:
+    def compute_weights_fingerprint(self, *, download: bool = True) -> str:
         """A SHA-256 of the weight files and the adapter, the same for a download and for a local copy of it."""
+        base = self.compute_base_fingerprint() if download else self._query_base_fingerprint()
         if self.adapter is None:
-            return self.compute_base_fingerprint()
-        return hashlib.sha256(
-            (self.adapter.compute_fingerprint() + self.compute_base_fingerprint()).encode()
-        ).hexdigest()
+            return base
+        return hashlib.sha256((self.adapter.compute_fingerprint() + base).encode()).hexdigest()
+
+    def _query_base_fingerprint(self) -> str:
+        """Like `compute_base_fingerprint`, with the Hub's digests for remote files. Omits missing shards."""
+
+        def find_digest(filename: str) -> str:
+            if self._find_local_file(filename) is None:
+                url = hf_hub_url(self.name, filename, revision=self.revision)
+                etag = get_or_compute_metadata(["etag", url], lambda: get_hf_file_metadata(url).etag)
+                if re.fullmatch("[0-9a-f]{64}", etag or ""):  # a file outside Git LFS has a SHA-1, and is small
+                    return etag
+            return compute_file_digest(self.get_file(filename))
+
+        with translate_load_errors(self.name, "weights"), ThreadPoolExecutor(_SHARD_THREAD_COUNT) as pool:
+            filenames = sorted(set(self.list_weight_files()) - set(self.list_missing_shards()))
+            return hashlib.sha256("".join(pool.map(find_digest, filenames)).encode()).hexdigest()
+
+    def list_missing_shards(self) -> list[str]:
+        """The shards that a directory's index names and the directory lacks."""
+        return [name for name in self.list_weight_files() if not self.has_file(name)] if self._directory else []
 
     @property
     def _weight_filenames(self) -> Sequence[str]:
@@ -301,14 +320,21 @@ class Checkpoint(Repository):
 
     def list_weight_files(self) -> list[str]:
         """Return the names of the shards, or of the only weight file, without downloading them."""
+        return sorted(set(self.read_weight_map().values())) or [self._weight_filename]
+
+    def read_weight_map(self) -> dict[str, str]:
+        """Return the shard of each tensor. Empty if the checkpoint is one file."""
+        filename = self._weight_filename
+        return json.loads(self.get_file(filename).read_bytes())["weight_map"] if filename.endswith(".json") else {}
+
+    @cached_property
+    def _weight_filename(self) -> str:
         # The cache is searched first, so that a downloaded model needs no request.
         names = self._weight_filenames
         filename = next(chain(filter(self._find_local_file, names), filter(self.has_file, names)), None)
         if filename is None:
             raise FileNotFoundError("Found no model.safetensors or pytorch_model.bin.")
-        if not filename.endswith(".json"):
-            return [filename]
-        return sorted(set(json.loads(self.get_file(filename).read_bytes())["weight_map"].values()))
+        return filename
 
     def find_dtype(self) -> str | None:
         """The config's dtype, or as in transformers that of the first floating-point weight. None for a pickle."""

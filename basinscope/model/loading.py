@@ -14,6 +14,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 import transformers
+from accelerate import init_empty_weights
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -30,10 +31,13 @@ from basinscope.core.types import Dtype
 from basinscope.model.chat_template import TemplateSource
 from basinscope.model.checkpoint import Checkpoint, compute_file_digest, get_context_length, translate_load_errors
 from basinscope.model.devices import choose_device, choose_device_map, get_weight_memory, release_memory
+from basinscope.model.edits import ReplaceEdit
 from basinscope.model.engine import Engine
 from basinscope.model.formatting import TokenizedText, tokenize_batch
+from basinscope.model.head.output_head import OutputHead, load_output_head
 from basinscope.model.lora import apply_adapter, check_adapter_shapes
 from basinscope.model.metadata_cache import get_library_versions
+from basinscope.model.requests import LogitMetric, Request
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -124,14 +128,19 @@ class Model:
         """Download the weights once, if they fit in memory, and return their fingerprint at that time."""
         if self._fingerprint is None:
             self._require_weight_memory()
-            self._fingerprint = self.checkpoint.compute_weights_fingerprint()
-            if self._adapts_tied_weight:  # release 0.3.0 computed another model from the same files
-                self._fingerprint = hashlib.sha256(f"{self._fingerprint} untied".encode()).hexdigest()
+            self._fingerprint = self._compute_fingerprint(download=True)
         return self._fingerprint
+
+    def _compute_fingerprint(self, *, download: bool) -> str:
+        fingerprint = self.checkpoint.compute_weights_fingerprint(download=download)
+        if self._adapts_tied_weight:  # release 0.3.0 computed another model from the same files
+            return hashlib.sha256(f"{fingerprint} untied".encode()).hexdigest()
+        return fingerprint
 
     def check_adapter_merge(self, provenance: dict[str, Any]) -> None:
         """Refuse the `provenance` of this model as release 0.3.0 loaded it, with a message that gives the cause."""
-        if self._adapts_tied_weight and provenance.get("fingerprint") == self.checkpoint.compute_weights_fingerprint():
+        compute_fingerprint = self.checkpoint.compute_weights_fingerprint
+        if self._adapts_tied_weight and provenance.get("fingerprint") == compute_fingerprint(download=False):
             raise InputError(
                 "The store is from release 0.3.0, which merged the adapter into a tied weight, so its vectors and "
                 "results may be wrong. Capture again with --overwrite."
@@ -139,6 +148,7 @@ class Model:
 
     def _create_engine(self) -> Engine:
         self._download_weights()
+        self.unload()  # the output head, if it was loaded alone
         with translate_load_errors(self.name, "weights"), _hide_progress_bars():
             network, loading_info = self._auto_class.from_pretrained(
                 self.name,
@@ -165,18 +175,38 @@ class Model:
             _add_end_token(network.generation_config, self.tokenizer.eos_token_id)
             return Engine(network)
 
+    def apply_output_head(self, vectors: np.ndarray, metric: LogitMetric) -> np.ndarray:
+        """Return `metric` of the logits of each output of the last block. It loads the blocks only if it must."""
+        if "engine" not in vars(self) and (head := self._output_head):
+            logits = head.compute_logits(vectors)
+            return metric(logits, logits[:, :0]).cpu().numpy()
+        requests = [Request([0], [ReplaceEdit(self.block_count - 1, vector)], metric=metric) for vector in vectors]
+        return np.array([response.value for response in self.engine.run(requests)])
+
+    @cached_property
+    def _output_head(self) -> OutputHead | None:
+        with translate_load_errors(self.name, "weights"):
+            with init_empty_weights(include_buffers=False):
+                options = {"dtype": _DTYPES[self.dtype], "trust_remote_code": self.trust_remote_code}
+                network = self._auto_class.from_config(deepcopy(self.config), **options)
+            return load_output_head(network, self.checkpoint, self.device)
+
     def unload(self) -> None:
         """Free the weights. They are loaded again if the model has to run."""
-        if vars(self).pop("engine", None):
+        if names := vars(self).keys() & {"engine", "_output_head"}:
+            for name in names:
+                delattr(self, name)
             release_memory()
 
-    def get_provenance(self) -> dict[str, Any]:
+    def get_provenance(self, *, download: bool = True) -> dict[str, Any]:
+        """Without `download`, the weights are neither downloaded nor required to fit in memory."""
+        fingerprint = self.fingerprint if download else self._fingerprint or self._compute_fingerprint(download=False)
         versions = {"torch": str(torch.__version__), "transformers": transformers.__version__}
         return {
             "model": self.name,
             "revision": self.revision,
             **({"adapter": self.adapter} if self.adapter else {}),
-            "fingerprint": self.fingerprint,
+            "fingerprint": fingerprint,
             "config_fingerprint": compute_file_digest(self.checkpoint.config_file),
             "tokenizer": type(self.tokenizer).__name__,
             "tokenizer_fingerprint": self._tokenizer_fingerprint,

@@ -65,6 +65,17 @@ def apply_adapter(network: Any, adapter: LoraCheckpoint) -> Any:
     return peft_model.merge_and_unload(safe_merge=True)
 
 
+def attach_head_adapter(network: Any, adapter: LoraCheckpoint, blocks_name: str) -> bool:
+    """Attach the adapter, unmerged, to a network whose blocks have no weights. Return False if it needs those."""
+    config, tensors = _read_adapter(adapter)
+    if all(key.startswith(f"{_KEY_PREFIX}{blocks_name}.") for key in tensors):
+        return True
+    if config.init_lora_weights not in (True, False, "gaussian"):  # such as PiSSA, which changes the base weights
+        return False
+    _attach_adapter(network, adapter, config, tensors, low_cpu_mem_usage=True, torch_device="cpu")
+    return True
+
+
 def _find_tied_parameters(network: Any) -> list[tuple[torch.nn.Module, str]]:
     """Return the module and the attribute name of each use of a parameter that has several."""
     uses = defaultdict(list)

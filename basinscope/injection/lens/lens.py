@@ -14,6 +14,7 @@ from basinscope.core.methods import Method
 from basinscope.core.progress import track_progress
 from basinscope.core.result import Result
 from basinscope.core.types import LensMethod
+from basinscope.injection.lens.head_session import HeadContext, HeadSession
 from basinscope.injection.lens.inputs import (
     LensInput,
     VectorBlock,
@@ -26,8 +27,6 @@ from basinscope.injection.lens.jacobian import JacobianLens
 from basinscope.injection.metrics import TokenTexts, resolve_token_ids, to_text_list
 from basinscope.injection.session import InjectionContext, InjectionSession, ModelOptions, document_injection
 from basinscope.injection.session_sae import SessionSae
-from basinscope.model.edits import ReplaceEdit
-from basinscope.model.requests import Request
 from basinscope.prompts.selection import RowCondition, parse_conditions
 from basinscope.store.directions import DirectionSource
 from basinscope.store.opening import StoreLike
@@ -46,7 +45,7 @@ LENS = Method(
 )
 
 _MAX_ROWS = 2_000_000
-_VECTORS_PER_BATCH = {"logit": 256, "jacobian": 32}
+_VECTORS_PER_BATCH = {"logit": 128, "jacobian": 32}
 _VALUE_COLUMNS = {"logit": "probability", "jacobian": "effect"}
 
 
@@ -124,7 +123,8 @@ def inject_lens(
         raise InputError("--reverse negates a direction or a feature. Pass --direction or --sae too.")
     if feature_indices and sae is None:
         raise InputError("--feature is an index into an SAE. Pass --sae too.")
-    session, is_jacobian = InjectionSession(store, **model_options), method == "jacobian"
+    is_jacobian = method == "jacobian"
+    session = (InjectionSession if is_jacobian else HeadSession)(store, **model_options)
     if direction is not None:
         inputs = select_directions(session.store, direction, layer, reverse)
     elif sae is not None:
@@ -156,7 +156,8 @@ def inject_lens(
 
     parameters: dict[str, Any] = {"by": None, "direction": [], "where": conditions, "top": top, "target": targets}
     parameters |= {"layer": inputs.layers, "method": method, **inputs.parameters}
-    context = InjectionContext(session.store.results, inputs.activation_keys, session, resolve_targets)
+    context_class = InjectionContext if is_jacobian else HeadContext
+    context = context_class(session.store.results, inputs.activation_keys, session, resolve_targets)
     return get_or_compute_result(LENS, context, parameters, compute, depends_on=sorted(inputs.sites))
 
 
@@ -197,7 +198,6 @@ def _create_ranker(
     """The function returns `[vectors, top + len(target_ids), 3]`: a token's id, its rank and its value."""
     from basinscope.model.token_ranking import create_ranking_metric, rank_scores
 
-    model = session.model
     if method == "jacobian":
         lens = JacobianLens(session, inputs.layers)
         return lambda block: rank_scores(
@@ -206,9 +206,4 @@ def _create_ranker(
             target_ids,
         )
     metric = create_ranking_metric(top, target_ids)
-
-    def rank_block(block: VectorBlock) -> np.ndarray:
-        requests = [Request([0], [ReplaceEdit(model.block_count - 1, v)], metric=metric) for v in block.vectors]
-        return np.array([response.value for response in model.engine.run(requests)])
-
-    return rank_block
+    return lambda block: session.model.apply_output_head(block.vectors, metric)

@@ -1,0 +1,1 @@
+"""The final norm and the output head of a model, loaded and run without its blocks."""
