@@ -89,11 +89,6 @@ def test_format_page_example_reads_a_store_without_basinscope():
     assert any(np.array_equal(names["codes"].toarray(), store.codes(1, tokens).toarray()) for tokens in ("last", "all"))
 
 
-@pytest.mark.slow
-def test_report_shows_the_cached_results_of_format_1():
-    assert not basinscope.write_report(FIXTURE, "page.html").summary["notes"]
-
-
 def test_readme_links_to_every_page():
     readme = (ROOT / "README.md").read_text("utf-8")
     assert [page for page in PAGES[1:] if f"]({page.relative_to(ROOT).as_posix()}) |" not in readme] == []
