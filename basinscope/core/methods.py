@@ -1,6 +1,6 @@
 """Method declarations, from which a result's cache key, figure, report section and command line derive."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
@@ -63,10 +63,11 @@ def get_method(name: str) -> Method | None:
     return _registry.get(name)
 
 
-def list_reported_methods() -> list[Method]:
-    """Return the methods that have a report section, in report order."""
-    _import_public_modules()
-    methods = (method for method in _registry.values() if method.title)
+def list_reported_methods(names: Iterable[str] | None = None) -> list[Method]:
+    """Return the methods among `names` that have a report section, in report order. None imports every method."""
+    if names is None:
+        _import_public_modules()
+    methods = (method for method in map(get_method, _registry if names is None else names) if method and method.title)
     return sorted(methods, key=lambda method: (method.report_order, method.name))
 
 

@@ -1,5 +1,6 @@
 """The figure of `analyze clusters`: a t-SNE map, and each cluster's keywords and size."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,20 @@ _MAX_PERPLEXITY = 30
 
 def compute_cluster_layout(result: Result) -> tuple[np.ndarray, np.ndarray]:
     """Return indices into `result.rows`, and their t-SNE coordinates. The layout does not depend on the labels."""
-    from sklearn.manifold import TSNE
-
     rows, coordinates = result.arrays["map_rows"].astype(np.int64), result.arrays["map_coordinates"]
     if coordinates.shape[1] <= 2:
         return rows, np.pad(coordinates, ((0, 0), (0, 2 - coordinates.shape[1])))
-    perplexity = min(_MAX_PERPLEXITY, len(rows) / 4)
-    return rows, TSNE(perplexity=perplexity, max_iter=500, random_state=0).fit_transform(coordinates)
+    return rows, _fit_tsne(coordinates.astype(np.float32).tobytes(), len(rows)).copy()
+
+
+@lru_cache(maxsize=16)
+def _fit_tsne(coordinate_bytes: bytes, row_count: int) -> np.ndarray:
+    """Cached by content, since a report's map and its figure show the same layout."""
+    from sklearn.manifold import TSNE
+
+    coordinates = np.frombuffer(coordinate_bytes, np.float32).reshape(row_count, -1).copy()
+    perplexity = min(_MAX_PERPLEXITY, row_count / 4)
+    return TSNE(perplexity=perplexity, max_iter=500, random_state=0).fit_transform(coordinates)
 
 
 def format_cluster_label(cluster: dict[str, Any]) -> str:

@@ -16,7 +16,7 @@ from basinscope.report.formatting import format_count
 from basinscope.store.reader import StoreReader
 from basinscope.store.schema.manifest import ActivationKey
 
-MIN_PROMPTS = 10
+_MIN_PROMPTS = 10
 _MAX_CARDS = 12
 _MAX_VOID_GROUPS = 200
 _SELECTION_PARAMETERS = ("layer", "tokens", "site", "space", "sae", "where", "seed", "max_points", "keep_outliers")
@@ -46,8 +46,8 @@ def build_headline(
     store: StoreReader, key: ActivationKey, seed: int, by: str | None = None, basin_space: str = "raw"
 ) -> Headline:
     """Describe the current basins in `basin_space`, or the groups of column `by`. It caches analyses in `store`."""
-    if len(store) < MIN_PROMPTS:
-        return Headline(format_count(len(store), "prompt"), [f"The analyses require at least {MIN_PROMPTS} prompts."])
+    if len(store) < _MIN_PROMPTS:
+        return Headline(format_count(len(store), "prompt"), [f"The analyses require at least {_MIN_PROMPTS} prompts."])
     options: dict[str, Any] = {"layer": key.layer, "tokens": key.tokens, "site": key.site, "seed": seed}
     unit = "tokens" if key.tokens == "all" else "prompts"
     if by is not None:

@@ -14,7 +14,6 @@ from basinscope.analysis.algorithms.clustering import ClusteringConfig
 from basinscope.analysis.clusters import CLUSTERS
 from basinscope.analysis.cosines import analyze_cosines
 from basinscope.analysis.data.basin_fit import BASINS
-from basinscope.analysis.layer_scan import analyze_layers
 from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError, OutputConflictError, format_choices
 from basinscope.core.layers import LayerChoice, Site, format_layers
@@ -28,7 +27,7 @@ from basinscope.report.explorer.columns import ColumnSelection, select_columns
 from basinscope.report.explorer.data import build_explorer_data
 from basinscope.report.explorer.scores import ScoreSources
 from basinscope.report.formatting import format_text
-from basinscope.report.headline import MIN_PROMPTS, build_cluster_headline, build_headline
+from basinscope.report.headline import build_cluster_headline, build_headline
 from basinscope.report.map_keys import select_map_keys
 from basinscope.report.rendering import render_page
 from basinscope.report.saved_results import (
@@ -110,11 +109,6 @@ def write_report(
     basin_keys = list_basin_keys(store)
     tuned_basins = TunedBasins(results, basin_keys)
     by, keys, main_key = select_map_keys(store, layer, tokens, site, by, clusters, basin_keys, tuned_basins.spaces)
-    scanned_layers = [key.layer for key in keys if key.tokens == main_key.tokens]
-    if len(store) >= MIN_PROMPTS and all(result.method != "layers" for result in results):
-        analyze_layers(
-            store, layer=scanned_layers, tokens=main_key.tokens, site=main_key.site, seed=seed, progress=progress
-        )
     if by in clusters:
         headline = build_cluster_headline(clusters[by], by)
     else:

@@ -81,7 +81,7 @@ def build_sections(
     for result in results:
         results_by_method[result.method].append(result)
     sections = []
-    for method in list_reported_methods():
+    for method in list_reported_methods(results_by_method):
         groups = _group_layer_scans(results_by_method.pop(method.name, []))
         entries: list[SectionEntry] = []
         shown_results = []

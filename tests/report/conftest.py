@@ -51,6 +51,7 @@ def full_report(tmp_path_factory, llama):
         method(store)
     basinscope.analyze_basins(store, name="basin")
     basinscope.analyze_project(store)
+    basinscope.analyze_layers(store, draws=0)
     basinscope.analyze_probe(store, "group", where=["group=y", "group=z"], name="probed", toward="y")
     basinscope.analyze_score(store, "probed")
     basinscope.analyze_compare(store, store, draws=3)

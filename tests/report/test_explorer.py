@@ -311,7 +311,6 @@ def test_slider_shows_text_of_each_step_and_marks_flips(browser, full_report, ll
 def test_large_map_is_thinned_and_selects_every_enclosed_point(browser, tmp_path):
     vectors, labels = make_blobs(21_000, 4, centers=3, random_state=0)
     basinscope.import_vectors(vectors, tmp_path / "s", prompts=pd.DataFrame({"text": "prompt", "group": labels}))
-    basinscope.analyze_layers(tmp_path / "s", k=3, draws=0, shuffles=0, max_points=200)  # the report's would be slower
     basinscope.write_report(tmp_path / "s", tmp_path / "p.html", by="group")
     marker_count = sum(browser.open(tmp_path / "p.html").get_trace_lengths())
     assert 1_000 < marker_count < 10_000 and browser.evaluate("map.data[0].type") == "scattergl"

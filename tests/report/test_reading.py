@@ -39,7 +39,7 @@ def intents(tmp_path_factory):
     table["year"] = 2020 + rng.permutation(PROMPT_COUNT) * 0.0045
     table["effect"] = NUMBERS * (PROMPT_COUNT // len(NUMBERS))
     basinscope.import_vectors(vectors, store := directory / "run.zarr", prompts=table)
-    basinscope.analyze_layers(store, k=3, draws=0, shuffles=0)  # the report's would be slower
+    basinscope.analyze_layers(store, k=3, draws=0)
     basinscope.analyze_basins(store, eps=4.5, draws=0)
     basinscope.analyze_clusters(store, draws=0)
     basinscope.write_report(store, directory / "page.html")
@@ -198,7 +198,6 @@ def test_details_of_a_clicked_row_are_on_the_screen_with_it(browser, intents, si
 
 
 def test_map_of_subtopics_selects_only_the_prompts_that_it_shows(browser, clusters, tmp_path):
-    basinscope.analyze_layers(clusters, k=3, draws=0, shuffles=0)
     basinscope.analyze_clusters(clusters, layer=0, draws=0)
     result = basinscope.analyze_clusters(clusters, layer=0, where="cluster=0", name="subtopic", draws=0)
     basinscope.write_report(clusters, tmp_path / "page.html", by="subtopic", layer=0)
@@ -213,7 +212,6 @@ def test_page_describes_basins_that_were_tuned_in_another_space_and_layer(browse
     vectors = rng.standard_normal((80, 3, 2)) * [100, 0.01]
     vectors[:, 0, 1] += labels  # a gap that only standardizing reveals
     basinscope.import_vectors(vectors, store := tmp_path / "run.zarr")
-    basinscope.analyze_layers(store, k=2, draws=0, shuffles=0)
     assert basinscope.analyze_basins(store, layer=0, draws=0).summary["basins"] == 1
     basinscope.analyze_basins(store, layer=0, space="standardized", eps=1.5, draws=0)
     basinscope.analyze_basins(store, layer=0, space="pca", eps=1_000, draws=0)

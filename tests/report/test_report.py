@@ -184,11 +184,7 @@ def test_report_runs_missing_analyses_and_does_not_overwrite_other_file(cli, clu
     assert "--overwrite" in cli("report", clusters, "--out", page).get_error_line() and page.read_text() == "user data"
     page.unlink()
     for _ in range(2):
-        assert cli("report", clusters, "--out", page, "--json").json["summary"]["sections"][:3] == [
-            "layers",
-            "basins",
-            "voids",
-        ]
+        assert cli("report", clusters, "--out", page, "--json").json["summary"]["sections"][:2] == ["basins", "voids"]
     assert "A valley in density separates" in page.read_text("utf-8") and "3 of the 3 pairs" in page.read_text("utf-8")
 
 
