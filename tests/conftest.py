@@ -90,9 +90,12 @@ def prompts():
     return pd.DataFrame({"id": [f"p{n}" for n in range(12)], "text": texts, "group": np.repeat(list("abc"), 4)})
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def copy_template(tmp_path_factory):
-    """A function that copies a store to `path`. `write_store(directory)` runs once for each `key`."""
+    """A function that copies a store to `path`. `write_store(directory)` runs once for each `key`.
+
+    Modules share no template, since some change the store's layout.
+    """
     directories = {}
 
     def copy_store(key, write_store, path):
