@@ -149,6 +149,8 @@ class Model:
     def _create_engine(self) -> Engine:
         self._download_weights()
         self.unload()  # the output head, if it was loaded alone
+        # Remote code and quantization libraries can change while the checkpoint's files do not.
+        model_key = None if self.trust_remote_code or self._is_quantized else self.checkpoint.get_signature()
         with translate_load_errors(self.name, "weights"), _hide_progress_bars():
             network, loading_info = self._auto_class.from_pretrained(
                 self.name,
@@ -173,7 +175,7 @@ class Model:
             if self.dtype == "float32":
                 _disable_bfloat16_kernels(network)
             _add_end_token(network.generation_config, self.tokenizer.eos_token_id)
-            return Engine(network)
+            return Engine(network, model_key)
 
     def apply_output_head(self, vectors: np.ndarray, metric: LogitMetric) -> np.ndarray:
         """Return `metric` of the logits of each output of the last block. It loads the blocks only if it must."""

@@ -36,10 +36,14 @@ class Engine:
     @use_ieee_float32()
     @torch.inference_mode(False)  # the modules that it creates must work under autograd
     @torch.no_grad()
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: Any, model_key: object = None) -> None:
+        """`model_key` identifies the files that `network` was loaded from, so that passed self-checks are cached."""
         self.adapter = ModelAdapter(network.eval().requires_grad_(False))
         self.fast_paths = FastPaths()
-        self.executor, self.fallback_reason = self_check.select_executor(self.adapter, self.fast_paths)
+        self._passed_checks = self_check.PassedChecks(self.adapter, model_key)
+        self.executor, self.fallback_reason = self_check.select_executor(
+            self.adapter, self.fast_paths, self._passed_checks
+        )
         self._x86_layers = find_x86_layers(self.adapter)
         self._long_rope_start = _get_long_rope_start(self.adapter.config)
         self._lock = threading.RLock()
@@ -137,7 +141,7 @@ class Engine:
 
     def _check_decoding(self) -> None:
         if isinstance(self.executor, TreeExecutor) and not self._is_decoding_checked:
-            self_check.check_decoding(self.adapter, self.executor, self.fast_paths)
+            self_check.check_decoding(self.adapter, self.executor, self.fast_paths, self._passed_checks)
             self._is_decoding_checked = True
 
     def _run_segments(

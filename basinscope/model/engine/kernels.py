@@ -16,7 +16,7 @@ from basinscope.model.engine.fused_norm import fuse_norm
 from basinscope.model.requests import Request
 
 _PACKING_ROW_HINT = 1_024
-_MAX_ONEDNN_ROWS = 256
+_MIN_ONEDNN_ROWS, _MAX_ONEDNN_ROWS = 3, 256
 _MIN_ONEDNN_COLUMNS = 16_384
 _GELU_CHUNK_SIZE = 1 << 17
 
@@ -32,10 +32,16 @@ def _has_avx512() -> bool:
 
 
 def compute_x86_linear(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """In float32. With AVX-512, oneDNN is at least as fast as torch's BLAS; with AVX2, only for few rows."""
+    """In float32. With AVX-512, oneDNN is at least as fast as torch's BLAS; with AVX2, only for few rows.
+
+    With AVX2 and plain weights, as the output head has, BLAS is twice as fast for the two rows of a steered decoding.
+    """
     if hidden.requires_grad:  # oneDNN's operator has no derivative
         return linear(hidden, weight, bias)
-    prefers_onednn = hidden.shape[:-1].numel() <= _MAX_ONEDNN_ROWS or len(weight) >= _MIN_ONEDNN_COLUMNS
+    row_count = hidden.shape[:-1].numel()
+    prefers_onednn = row_count >= _MIN_ONEDNN_ROWS and (
+        row_count <= _MAX_ONEDNN_ROWS or len(weight) >= _MIN_ONEDNN_COLUMNS
+    )
     if weight.is_mkldnn or prefers_onednn or _has_avx512():
         return torch.ops.mkldnn._linear_pointwise(hidden, weight, bias, "none", [], "")
     product = linear(hidden, weight)

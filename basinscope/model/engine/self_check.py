@@ -1,7 +1,10 @@
 """Checks each fast path against plain forward passes. Packing is silently wrong for some architectures."""
 
+import os
+import platform
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -17,6 +20,7 @@ from basinscope.model.engine.compilation import Backend, CompiledBlocks
 from basinscope.model.engine.fast_paths import FastPath, FastPaths
 from basinscope.model.engine.kernels import replace_modules
 from basinscope.model.engine.tree_executor import TreeExecutor
+from basinscope.model.metadata_cache import get_file_signature, get_library_versions, read_metadata, write_metadata
 from basinscope.model.requests import Request, Response
 
 Executor = TreeExecutor | BatchExecutor
@@ -24,11 +28,48 @@ Executor = TreeExecutor | BatchExecutor
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 5e-2}
 _TREE_LAYER_TYPES = {"full_attention", "sliding_attention"}
 _PROBE_LENGTH = 6
+_KERNEL_LIBRARIES = ("torch", "transformers", "numpy", "accelerate", "peft", "kernels")
+_KERNEL_VARIABLE_PREFIXES = ("ATEN_", "DNNL_", "MKL", "ONEDNN_", "TORCH", "PYTORCH_")
 
 
-def select_executor(adapter: ModelAdapter, fast_paths: FastPaths) -> tuple[Executor, str | None]:
+class PassedChecks:
+    """A disk cache of the checks that passed with every fast path enabled. A failure is never cached.
+
+    `model_key` identifies the model's files; None disables the cache. So does a GPU, since its verdicts also depend on
+    the driver and on free memory.
+    """
+
+    def __init__(self, adapter: ModelAdapter, model_key: object) -> None:
+        self._key = None
+        if model_key is not None and adapter.device.type == "cpu" and not adapter.offloaded:
+            source_files = sorted(Path(__file__).parents[1].rglob("*.py"))
+            self._key = [
+                model_key,
+                str(adapter.network.dtype),
+                get_library_versions(_KERNEL_LIBRARIES),
+                list(map(get_file_signature, source_files)),
+                [platform.node(), platform.machine(), torch.backends.cpu.get_cpu_capability()],
+                [torch.get_num_threads(), torch.backends.mkldnn.enabled],
+                {name: value for name, value in os.environ.items() if name.startswith(_KERNEL_VARIABLE_PREFIXES)},
+            ]
+
+    def __contains__(self, check_name: str) -> bool:
+        return self._key is not None and read_metadata([check_name, self._key]) is True
+
+    def add(self, check_name: str) -> None:
+        if self._key is not None:
+            write_metadata([check_name, self._key], True)
+
+
+def select_executor(
+    adapter: ModelAdapter, fast_paths: FastPaths, passed_checks: PassedChecks
+) -> tuple[Executor, str | None]:
     """The tree executor if it is correct for this model. Otherwise the batch executor, and the reason."""
     network, reference = adapter.network, BatchExecutor(adapter)
+    if "packing check" in passed_checks:
+        replace_modules(adapter)
+        network.set_attn_implementation(TREE_ATTENTION)
+        return TreeExecutor(adapter, fast_paths), None
     try:
         probe = _create_probe(adapter, reference)
         expected = _collect_outputs(reference.run(probe))
@@ -79,11 +120,17 @@ def select_executor(adapter: ModelAdapter, fast_paths: FastPaths) -> tuple[Execu
             fast_paths.disabled.clear()
             return reference, failure
     executor.min_chain_length = min_chain_length
+    if not fast_paths.disabled:
+        passed_checks.add("packing check")
     return executor, None
 
 
-def check_decoding(adapter: ModelAdapter, executor: TreeExecutor, fast_paths: FastPaths) -> None:
+def check_decoding(
+    adapter: ModelAdapter, executor: TreeExecutor, fast_paths: FastPaths, passed_checks: PassedChecks
+) -> None:
     """Compare decoded states with one pass over the same tokens, which `select_executor` has checked."""
+    if not fast_paths.disabled and "decoding check" in passed_checks:
+        return
     layers, vector = _list_layers(adapter), np.full(adapter.config.hidden_size, 0.1, dtype=np.float32)
     step_count = 6 if executor.decoder.graph_recorder else 3
     requests = [
@@ -117,6 +164,8 @@ def check_decoding(adapter: ModelAdapter, executor: TreeExecutor, fast_paths: Fa
         failure = _find_failure(adapter, run_probe)
     if failure is not None:
         fast_paths.disable(FastPath.KV_CACHE, failure)
+    if not fast_paths.disabled:
+        passed_checks.add("decoding check")
 
 
 def compile_blocks(adapter: ModelAdapter, executor: TreeExecutor, fast_paths: FastPaths, backend: Backend) -> None:
