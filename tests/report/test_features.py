@@ -19,7 +19,7 @@ from tests.support.tiny_saes import save_sae
 pytestmark = pytest.mark.slow
 
 TEXTS = [f"a😀{HOSTILE_TEXT}", *(f"{n} {'xy'[n % 2] * (3 + n)}" for n in range(1, 8))]
-GROUPS = np.array([HOSTILE_TEXT, "plain"] * 4)
+GROUPS = np.array([HOSTILE_TEXT[:70], "plain"] * 4)  # longer labels are free text, which the page omits
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,7 @@ def test_reader_searches_reads_and_colors_by_a_feature(browser, atlas_store, lla
     assert page.evaluate("args[0].map(JSON.parse)", page.get_texts("#feature .chips bdi")) == list(lens.rows["token"])
     assert list(map(float, page.get_texts(".example .count"))) == pytest.approx(values[order], rel=0.01)
     assert page.get_text(".example .text").strip("…") in TEXTS[0]
-    assert page.get_texts(".example mark")[1:] == [TEXTS[row][codes[row][:, feature].argmax() + 1] for row in order[1:]]
+    assert page.get_texts(".example mark")[1:] == [TEXTS[row][codes[row][:, feature].argmax()] for row in order[1:]]
     titles = page.evaluate(
         "[...document.querySelectorAll('.example')[1].querySelectorAll('.token')].map((t) => t.title)"
     )
