@@ -6,6 +6,7 @@ from .analysis.clusters import analyze_clusters as analyze_clusters
 from .analysis.compare import analyze_compare as analyze_compare
 from .analysis.cosines import analyze_cosines as analyze_cosines
 from .analysis.detours import analyze_detours as analyze_detours
+from .analysis.diff.diff import analyze_diff as analyze_diff
 from .analysis.direction import analyze_direction as analyze_direction
 from .analysis.features.atlas import sae_atlas as sae_atlas
 from .analysis.graph import neighbour_graph as neighbour_graph

@@ -20,6 +20,7 @@ from basinscope.commands.options import (
     RowOptions,
     Seed,
     StoredSae,
+    StoredSite,
     Where,
 )
 from basinscope.commands.registration import register_command
@@ -64,6 +65,14 @@ class _TrajectoryOptions(TypedDict, total=False):
     where: Where
     keep_outliers: KeepOutliers
     seed: Seed
+
+
+class _DiffOptions(TypedDict, total=False):
+    site: StoredSite
+    where: Where
+    keep_outliers: KeepOutliers
+    seed: Seed
+    progress: bool
 
 
 class _ComparisonOptions(GroupedDatasetOptions, total=False):
@@ -290,6 +299,20 @@ def compare(
 ) -> Result:
     """Compare two models' representations of the same prompts."""
     return basinscope.analyze_compare(store, other, draws=draws, **options)
+
+
+@register_command(analyze_group, example="analyze diff base.zarr tuned.zarr --name tuning --plot diff.png", table=False)
+def diff(
+    store: Store,
+    other: Annotated[str, Argument(metavar="OTHER", help="The fine-tuned model's store of the same prompts.")],
+    name: Annotated[str | None, Option(help="Save the mean difference as a direction of STORE.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a different direction of that name.")] = False,
+    layer: AllLayers = "all",
+    tokens: Annotated[str | None, Option(help="The stored token choice to use.", show_default="mean")] = None,
+    **options: Unpack[_DiffOptions],
+) -> Result:
+    """Find what a fine-tune changed. Subtracts the vectors of STORE, the base model's, from those of OTHER."""
+    return basinscope.analyze_diff(store, other, name=name, overwrite=overwrite, layer=layer, tokens=tokens, **options)
 
 
 @register_command(

@@ -32,7 +32,8 @@ def format_command(method: Method, result: Result, store_name: str) -> str:
     omitted = [(name, value) for name, value in _OMITTED_DEFAULTS if inherited.get(name, value) == value]
     if inherited:
         values.setdefault("site", "resid")
-    arguments = ["basinscope", *(store_name if word == "STORE" else word for word in words)]
+    store_names = {"STORE": store_name, "OTHER": str(values.get("other", "OTHER"))}
+    arguments = ["basinscope", *(store_names.get(word, word) for word in words)]
     for name, value in values.items():
         if name in options and value not in (None, []) and (name, value) not in omitted:
             arguments += _format_option(options[name], value)

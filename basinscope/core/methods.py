@@ -36,6 +36,8 @@ class Method:
     """`module:function` in `basinscope.plots`. It is imported on first use, since `plots` imports the methods."""
     overview_plot: str | None = None
     """Like `plot`, for a panel that compares the layers of a multi-layer result. It precedes the layers' own panels."""
+    plots_each_layer: bool = True
+    """False if `plot` draws all layers of a multi-layer result in one panel."""
     command: str | None = None
     """The command and its arguments, such as `analyze voids STORE`. Its options come from `Result.parameters`."""
     override_options: Callable[[dict[str, Any]], dict[str, Any]] | None = None

@@ -24,7 +24,8 @@ def draw_figure(result: Result, path: str | Path | IO[bytes] | None, dpi: int = 
     method = get_method(result.method)
     if method is None or method.plot is None:
         raise InputError(f"A result of {result.method} has no figure.")
-    layer_results = [_select_layer(result, summary) for summary in result.summary.get("by_layer", ())] or [result]
+    layer_summaries = result.summary.get("by_layer", ()) if method.plots_each_layer else ()
+    layer_results = [_select_layer(result, summary) for summary in layer_summaries] or [result]
     drawn_results = layer_results[slice_evenly(len(layer_results), _MAX_PANELS)]
     plots = [(method.load_plot(), layer_result) for layer_result in drawn_results]
     if method.overview_plot and len(layer_results) > 1:

@@ -10,6 +10,7 @@ from basinscope.core.text import shorten_labels
 from basinscope.report.formatting import format_count, format_text
 
 _PHRASES = {
+    "other": "subtracted from {}",
     "by": "by {}",
     "toward": "toward {}",
     "away": "away from {}",

@@ -29,7 +29,7 @@ class Direction:
     vectors: dict[Layer, np.ndarray]
     """Not normalized. For a direction that was computed from two groups, the difference of their means."""
     groups: dict[str, Any] = field(default_factory=dict)
-    """The conditions and the token choice that define it. Empty unless it was computed in this store."""
+    """The conditions and the token choice that define it. Empty unless it is of two groups in this store."""
     site: Site = "resid"
     settings: FitSettings = field(default_factory=FitSettings)
     """The vectors that it came from."""
@@ -78,15 +78,14 @@ class Direction:
         return (self.vectors[layer] / norm).astype(np.float32)
 
     def get_group_distance(self, layer: Layer) -> float:
-        """The distance between the two groups' means, or NaN for an imported direction."""
+        """The distance between the two groups' means, or NaN for a direction without groups."""
         return float(np.linalg.norm(self.vectors[layer])) if self.groups else np.nan
 
     def compute_calibration(self, store: StoreReader, layer: Layer) -> list[np.ndarray]:
         """The vectors of the `toward` group and of the `away` group."""
         if not self.groups:
             raise InputError(
-                f"This needs the two groups of direction {self.name!r}, but it was imported. "
-                "Use one from analyze direction."
+                f"This needs the two groups of a direction, and {self.name!r} has none. Use one from analyze direction."
             )
         tokens = self.groups["tokens"]
         key = store.resolve_activation_key(layer, tokens, self.site)

@@ -55,6 +55,8 @@ def full_report(tmp_path_factory, llama):
     basinscope.analyze_probe(store, "group", where=["group=y", "group=z"], name="probed", toward="y")
     basinscope.analyze_score(store, "probed")
     basinscope.analyze_compare(store, store, draws=3)
+    basinscope.import_vectors(2 * store.vectors(2), directory / "other.zarr", prompts=table, layer=2)
+    basinscope.analyze_diff(store, directory / "other.zarr")
     basinscope.analyze_detours(store, [("<i>0", 15)], k=12)
     basinscope.inject_interpolate(store, [("<i>0", 15)], max_new_tokens=5, **model_option)
     basinscope.inject_ablate(store, sae, HOSTILE_TEXT, direction="yz", top=2, max_new_tokens=2, **model_option)

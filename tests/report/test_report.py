@@ -59,7 +59,8 @@ def test_every_method_has_section_and_commands_reproduce_results(full_report, cl
     assert all(name == "clusters" or get_method(name).command.startswith("study ") for name in absent), absent
     assert not result.summary["notes"] and not result.summary["left_out"] and "The figure requires" not in html
     assert str(directory.parent) not in html
-    shutil.copytree(directory / "sae", tmp_path / "sae")
+    for name in "sae", "other.zarr":
+        shutil.copytree(directory / name, tmp_path / name)
     assert_commands_reproduce_store(cli, monkeypatch, directory / "run.zarr", directory / "page.html", tmp_path)
 
 

@@ -37,7 +37,7 @@ def assert_figure_shows(result):
     figure = result.plot()
     rows, summary = result.rows, result.summary
     panel_index = 0
-    if "by_layer" in summary:
+    if "by_layer" in summary and get_method(result.method).plots_each_layer:
         panel_index = int(get_method(result.method).overview_plot is not None)
         summary = summary["by_layer"][0]
         rows = rows[rows["layer"] == summary["layer"]]
@@ -120,6 +120,14 @@ def _check_trajectories(axes, rows, summary):
 
 def _check_comparison(axes, rows, summary):
     _assert_same_values(get_bar_widths(axes[0]), rows[["value", "null"]].astype(float).fillna(0))
+
+
+def _check_diff(axes, rows, summary):
+    axes_by_name, layers = {each.get_label(): each for each in axes}, summary.get("by_layer", [summary])
+    for name, key in ("norm", "relative_norm"), ("cosine", "split_half_cosine"):
+        _assert_same_values(get_line_points(axes_by_name[name])[0][:, 1], [layer[key] for layer in layers])
+    changes = rows["change"][rows["layer"] == summary["layer"]].nlargest(len(summary["most_changed"]))
+    _assert_same_values(get_bar_widths(axes_by_name["prompts"]), changes)
 
 
 def _check_atlas(axes, rows, summary):
@@ -237,6 +245,7 @@ _CHECKS = {
     "cross": _check_cross,
     "damping": _check_damping,
     "detours": _check_detours,
+    "diff": _check_diff,
     "distance": _check_distance,
     "dominance": _check_dominance,
     "drift": _check_drift,

@@ -126,8 +126,8 @@ class Catalog(CatalogReader):
     ) -> list[str]:
         """Save a direction, or with no `vectors` a probe that has only an `estimator`.
 
-        `settings["groups"]` is the definition of a computed one. Without `overwrite`, only an item of the same
-        definition is replaced, and only if it loses no layer.
+        `settings["groups"]` is the definition of a computed one, or `settings["definition"]` if it has no groups.
+        Without `overwrite`, only an item of the same definition is replaced, and only if it loses no layer.
         """
         check_direction_name(name)
         vectors = {layer: np.asarray(vector, np.float64) for layer, vector in vectors.items()}
@@ -243,5 +243,5 @@ class Catalog(CatalogReader):
 
 
 def _get_definition(item: SavedItem) -> object:
-    groups = item.settings.get("groups", {}).items()
-    return {name: sorted(value) if isinstance(value, list) else value for name, value in groups if value}
+    fields = item.settings.get("groups", item.settings.get("definition", {})).items()
+    return {name: sorted(value) if isinstance(value, list) else value for name, value in fields if value}
