@@ -47,6 +47,25 @@ def encoded_store(tmp_path, expected_codes):
     return basinscope.open(tmp_path / "s")
 
 
+def test_clusters_of_codes_score_another_store_with_the_same_sae(encoded_store, expected_codes, tmp_path):
+    labels = basinscope.analyze_clusters(encoded_store, space="codes", draws=0).rows["cluster"]
+    assert labels.groupby(GROUPS).nunique().tolist() == [1] * 3 and labels.nunique() == 3
+    rows = np.arange(100, 50, -1)  # no prompt of group a, so fewer features are active than in the fit
+    basinscope.import_vectors(expected_codes[rows], new_store := tmp_path / "new", layer=1)
+    options = {"using": "cluster", "from_store": encoded_store}
+    with pytest.raises(InputError, match=r"no SAE codes\. Add them with sae encode"):
+        basinscope.analyze_score(new_store, **options)
+    save_sae(tmp_path / "other", width=FEATURES)
+    basinscope.sae_encode(new_store, tmp_path / "other")
+    with pytest.raises(InputError, match="no codes of SAE"):
+        basinscope.analyze_score(new_store, **options)
+    basinscope.sae_encode(new_store, tmp_path / "sae")
+    scores = basinscope.analyze_score(new_store, **options).rows
+    expected_scores = basinscope.analyze_score(encoded_store, "cluster").rows["score"][rows]
+    assert scores["label"].tolist() == labels[rows].tolist()
+    assert scores["score"].tolist() == pytest.approx(expected_scores.tolist()) and scores["score"].nunique() > 5
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "options"),
