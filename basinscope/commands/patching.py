@@ -51,9 +51,14 @@ class _PatchOptions(MetricOptions, SessionOptions, total=False):
     source_column: Annotated[
         str | None, Option(metavar="COLUMN", help="Pair each prompt with the source whose id it has in this column.")
     ]
-    where: Annotated[
-        list[str] | None, Option(metavar="COLUMN=VALUE", help="Filter the targets of --source-column. Repeatable.")
+    source_text_column: Annotated[
+        str | None, Option(metavar="COLUMN", help="Pair each prompt with the source text in this column.")
     ]
+    source_span_column: Annotated[
+        str | None,
+        Option(metavar="COLUMN", help="The column of the source's span.", show_default="that of --position"),
+    ]
+    where: Annotated[list[str] | None, Option(metavar="COLUMN=VALUE", help="Filter the targets. Repeatable.")]
 
 
 def _print_lens(result: Result, as_json: bool, csv: Path | None, plot: Path | None) -> None:
@@ -119,14 +124,20 @@ def patch(
     ] = "resid",
     layer: AllLayers = "all",
     position: Annotated[
-        str | None, Option(help="9, -1, 5-9, 3,5,8, last or all.", show_default="all, or last for heads")
+        str | None,
+        Option(
+            help="9, -1, 5-9, 3,5,8, last, last-user, span-end:COLUMN or all. span:COLUMN and response give all "
+            "positions, averaged by their role.",
+            show_default="all, or last for heads",
+        ),
     ] = None,
-    joint: Annotated[bool, Option("--joint", help="Patch the positions together, not one at a time.")] = False,
+    joint: Annotated[bool, Option("--joint", help="Patch the positions, or a span, together.")] = False,
     **options: Unpack[_PatchOptions],
 ) -> Result:
     """Find the states that carry a behavior, by activation patching.
 
     Runs a target prompt with one state of a source prompt, by layer and position or head.
+    With --target-column and no sources, each prompt's source is the next one that has another answer.
     It prints the largest effects. --csv, --json and --plot give the whole grid.
     """
     return basinscope.inject_patch(store, pairs, site=site, layer=layer, position=position, joint=joint, **options)

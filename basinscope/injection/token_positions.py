@@ -69,10 +69,6 @@ class TokenLocator:
             f"so {self.option} {choice} cannot be located in it. Capture it again with --tokens {choice}."
         )
 
-    def fill_formats(self, table: pd.DataFrame) -> list[PromptFormat]:
-        """Return the store's chat settings, with their fields filled in from each row of `table`."""
-        return self._create_builder("last", is_chat=self.session.stored_format.chat).fill_formats(table)
-
     def _resolve_choice(self, table: pd.DataFrame) -> str:
         return resolve_span_column(self.choice, list(dict.fromkeys([*table, "text"])))
 

@@ -14,8 +14,8 @@ from scipy.special import log_softmax
 import basinscope
 from basinscope import InputError
 from basinscope.core.methods import get_method
-from basinscope.injection.patching.grid import parse_positions
 from basinscope.store.opening import open_store
+from basinscope.store.schema.token_choices import parse_positions
 from tests.support.hooks import COMPONENT_MODULES, get_hidden_states
 from tests.support.real_models import GPT2
 from tests.support.reference_model import ReferenceModel
@@ -129,7 +129,7 @@ def test_shared_prefix_and_last_block_need_no_run(experiment, monkeypatch):
 
     monkeypatch.setattr(engine, "run", record_edits)
     rows = experiment.patch(("a", "b"), target="q", against="r").rows
-    assert {(edit.layer, edit.position) for edit in edits} == {*product(range(3), [-3, -2, -1]), (3, -1)}
+    assert {(edit.layer, edit.position) for edit in edits} == {*product(range(3), [3, 4, 5]), (3, 5)}
     assert rows["recovery"].iloc[-1] == pytest.approx(1, abs=1e-3)
     assert rows["token"].head(6).tolist() == ["<s>", *"a dog"]
     assert rows["source_token"].head(6).tolist() == ["<s>", *"a cat"]
@@ -260,10 +260,8 @@ def test_imported_vector_is_patched_as_stored(tmp_path, experiment):
         ([("a", "b")], {"position": 6}, "positions 0-5"),
         ([("a", "b")], {"position": "4-2"}, "Cannot read"),
         ([("short", "long")], {"position": 0}, "aligned only at their last 2"),
-        ([("a", "b")], {"target": "cat"}, "3 tokens"),
         ([("a", "b")], {"target": "x", "target_column": "answer"}, "not both"),
         ([("copy", "b")], {"target_column": "answer"}, "'copy' has no answer"),
-        ([("a", "b")], {"target_column": "answer", "answer_prefix": " "}, "' x' is 2 tokens"),
         ([("a", "b")], {"answer_prefix": " "}, "requires"),
         ([("a", "short")], {"target_column": "answer", "against": "x"}, "pair is 'a' and 'short'"),
     ],

@@ -45,9 +45,13 @@ class TreeExecutor:
 
     def split_batches(self, requests: Sequence[Request]) -> Iterator[list[int]]:
         """Indices of requests, in batches of about equal work that each fit in one forward pass."""
-        order, shared_lengths = sort_by_prefix(request.tokens for request in requests)
+        leaders = _find_fork_leaders(requests)
+        order, shared_lengths = sort_by_prefix(leader.tokens for leader in leaders)
         costs = [
-            _count_new_tokens(requests[i], shared) for i, shared in zip(order, shared_lengths.tolist(), strict=True)
+            _count_new_tokens(requests[i], shared)
+            if requests[i] is leaders[i]
+            else _count_step_tokens(requests[i], requests[i - 1])
+            for i, shared in zip(order, shared_lengths.tolist(), strict=True)
         ]
         target = sum(costs) / math.ceil(sum(costs) / self.pass_tokens) if costs else 0
         batch: list[int] = []
@@ -79,6 +83,30 @@ class TreeExecutor:
             if prefill.cache:
                 self.decoder.decode(prefill.cache, [responses[index] for index in prefill.decoding_indices])
         return responses
+
+
+def _find_fork_leaders(requests: Sequence[Request]) -> list[Request]:
+    """For each request, the first of the consecutive ones that extend one prompt under the same edits.
+
+    Those are the steps of an answer. They share a fork, which is computed once if they are in one batch.
+    """
+    leaders = list(requests)
+    for index, request in enumerate(requests[1:], 1):
+        leader = leaders[index - 1]
+        is_same_fork = request.edits and request.edits is leader.edits and not request.max_new_tokens
+        if (
+            is_same_fork
+            and all(edit.position >= 0 and not edit.newest for edit in request.edits)
+            and list(request.tokens[: len(leader.tokens)]) == list(leader.tokens)
+        ):
+            leaders[index] = leader
+    return leaders
+
+
+def _count_step_tokens(request: Request, previous: Request) -> int:
+    """The nodes that `request` adds to the fork of the `previous` one."""
+    shared_length = sort_by_prefix([previous.tokens, request.tokens])[1][1]
+    return max(1, len(request.tokens) - int(shared_length))
 
 
 def _count_new_tokens(request: Request, shared_length: int) -> int:

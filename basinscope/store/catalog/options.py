@@ -18,6 +18,8 @@ COLUMN_PARAMETERS = (
     "target_column",
     "against_column",
     "source_column",
+    "source_text_column",
+    "source_span_column",
 )
 TOKEN_PARAMETERS = ("at", "position")
 """Their value may be a span, which names a column."""

@@ -9,6 +9,7 @@ from basinscope.store.schema.checksums import compute_checksum
 
 _PROMPT_TOKENS = r"last|last-user|response|-[1-9][0-9]{0,6}|span(-end)?:.+"
 TOKEN_CHOICE = rf"^(mean|all|generated|{_PROMPT_TOKENS})$"
+_POSITION_RANGE = re.compile(r"(-?[0-9]{1,9})(?:-(-?[0-9]{1,9}))?")
 
 
 def parse_token_choice(value: str | int) -> str:
@@ -29,10 +30,36 @@ def parse_prompt_tokens(value: str | int, option: str, other_names: Sequence[str
     return "last" if choice == "-1" else choice
 
 
+def parse_named_position(value: str) -> str | None:
+    """Normalize a `--position` that depends on each prompt's text. None for those of `parse_positions`."""
+    return parse_prompt_tokens(value, "--position") if re.match(r"(?i)\s*(span|last-user|response)", value) else None
+
+
+def parse_positions(choice: str, length: int) -> list[int]:
+    """Parse `all`, `last`, `9`, `-1`, `5-9` or a list of those, and return ascending negative indices."""
+    offsets = set[int]()
+    for part in choice.lower().replace(" ", "").split(","):
+        match = _POSITION_RANGE.fullmatch({"all": "0--1", "last": "-1"}.get(part, part))
+        bounds = [int(match[1]), int(match[2] or match[1])] if match else []
+        if not all(-length <= bound < length for bound in bounds):
+            raise InputError(f"--position {part} is outside the target, which has positions 0-{length - 1}.")
+        if not bounds or bounds[0] % length > bounds[1] % length:
+            raise InputError(
+                f"Cannot read --position {choice!r}. Use all, last, 9, -2, 5-9, 3,5,8, span:COLUMN or span-end:COLUMN."
+            )
+        offsets.update(range(bounds[0] % length - length, bounds[1] % length - length + 1))
+    return sorted(offsets)
+
+
+def replace_span_column(choice: str, column: str) -> str:
+    """The same kind of span, and the same occurrence, in another column."""
+    return choice.replace(f":{get_span_column(choice)}", f":{column}", 1)
+
+
 def resolve_span_column(choice: str, columns: Collection[str]) -> str:
     """Spell a span's column as the prompt table does."""
     column = get_span_column(choice)
-    return choice.replace(f":{column}", f":{find_column(columns, column)}", 1) if column else choice
+    return replace_span_column(choice, find_column(columns, column)) if column else choice
 
 
 def get_span_column(choice: str) -> str | None:
