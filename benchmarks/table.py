@@ -22,6 +22,7 @@ SUITES = {
     "injection": "injection.generate_rows",
     "batch": "batch.generate_rows",
     "patching": "patching.generate_rows",
+    "lens": "lens.generate_rows",
     "generation": "generation.generate_rows",
     "fold": "fold.generate_rows",
     "analysis": "analysis.generate_rows",

@@ -17,12 +17,6 @@ from tests.support.tiny_models import BLOCKS, WIDTH, save_checkpoint
 from tests.support.tiny_saes import save_sae
 
 
-@pytest.fixture(autouse=True)
-def short_texts(monkeypatch):
-    """The tiny models have a token for each byte."""
-    monkeypatch.setattr(jacobian, "NEUTRAL_TEXTS", ("One day it", "We saw a cat"))
-
-
 @pytest.fixture(scope="module")
 def reference(checkpoint):
     return ReferenceModel(checkpoint("llama"))
@@ -31,17 +25,18 @@ def reference(checkpoint):
 @torch.no_grad()
 def compute_effects(reference, tokenizer, vector, layer, module=None):
     """The central difference of the head's mean output. With `module`, its input is edited and sets the step."""
-    texts = [tokenizer(text).input_ids for text in jacobian.NEUTRAL_TEXTS]
+    texts = [tokenizer(text).input_ids[: jacobian.MAX_TEXT_TOKENS] for text in jacobian.NEUTRAL_TEXTS]
     states = [reference.compute_states(ids)[layer][1:] for ids in texts]
     if module:
         states = []
         with module.register_forward_pre_hook(lambda _, args: states.append(args[0][0, 1:].numpy())):
             list(map(reference.run, texts))
-    step = jacobian.RELATIVE_STEP * np.median(np.linalg.norm(np.concatenate(states), axis=1))
+    states = np.concatenate(states)
+    step = jacobian.RELATIVE_STEP * np.median(np.linalg.norm(states - states.mean(0), axis=1))
     outputs = []
 
     def record_mean(_, __, logits):
-        outputs.append(logits[0, jacobian.FIRST_READ_POSITION :].double().mean(0).numpy())
+        outputs.append(logits[0, logits.shape[1] // 2 :].double().mean(0).numpy())
 
     with reference.network.get_output_embeddings().register_forward_hook(record_mean):
         for sign in 1, -1:
@@ -134,9 +129,9 @@ def test_default_features_are_those_of_the_atlas(store, tmp_path, llama):
 
 def test_result_does_not_depend_on_other_vectors(store, tmp_path, llama):
     save_sae(tmp_path / "sae")
-    together = basinscope.inject_lens(store, sae=tmp_path / "sae", features=range(40), model=llama).rows
-    alone = basinscope.inject_lens(store, sae=tmp_path / "sae", features=35, model=llama).rows
-    pd.testing.assert_frame_equal(together[together["feature"] == 35].reset_index(drop=True), alone, rtol=1e-3)
+    together = basinscope.inject_lens(store, sae=tmp_path / "sae", features=range(10, 44), model=llama).rows
+    alone = basinscope.inject_lens(store, sae=tmp_path / "sae", features=43, model=llama).rows
+    pd.testing.assert_frame_equal(together[together["feature"] == 43].reset_index(drop=True), alone, rtol=1e-3)
 
 
 def test_command_reproduces_the_result_and_draws_effects(cli, store, llama, reference):
@@ -174,9 +169,7 @@ def test_invalid_input_raises(store, tmp_path, llama, options, message):
 
 
 @pytest.mark.slow
-def test_gpt2_matches_finite_differences_and_names_the_topic(tmp_path, monkeypatch):
-    monkeypatch.undo()
-    monkeypatch.setenv("BASINSCOPE_CACHE", str(tmp_path / "cache"))
+def test_gpt2_matches_finite_differences_and_names_the_topic(tmp_path):
     model = basinscope.load_model(GPT2)
     texts = ["Will it rain or snow today?", "Is a storm coming tonight?", "Who won the match?", "Is my flight late?"]
     prompts = pd.DataFrame({"text": texts, "group": ["weather", "weather", "other", "other"]})
