@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy.cluster.hierarchy import DisjointSet
 from scipy.sparse.csgraph import minimum_spanning_tree
 from scipy.special import betainc
@@ -16,6 +17,7 @@ from basinscope.analysis.algorithms.points import to_dense
 WIDE_SEPARATION = 7
 """In standard deviations. Adjacent halves of a uniform distribution are 3.5 apart."""
 _NEIGHBOR_CLUSTER_COUNT = 4
+_VALLEY_SIZES, _FLANK_SIZES = (np.unique(np.round(minimum * 1.3 ** np.arange(40)).astype(int)) for minimum in (1, 3))
 
 
 class DensityValley(NamedTuple):
@@ -95,10 +97,13 @@ def compute_valley_p_value(positions: np.ndarray, low: float, high: float) -> fl
     uniform density, the fraction of their joint width that `m` spacings take beside `s` others follows Beta(m, s).
     """
     first, last = np.searchsorted(positions, low), np.searchsorted(positions, high, side="right") - 1
-    valley_sizes, flank_sizes = _list_scales(1, int(last - first)), _list_scales(3, len(positions) - 2)
+    valley_sizes, flank_sizes = (
+        _VALLEY_SIZES[last - first >= _VALLEY_SIZES],
+        _FLANK_SIZES[len(positions) - 2 >= _FLANK_SIZES],
+    )
     if not len(valley_sizes) or not len(flank_sizes):
         return 1.0
-    widths = _compute_interval_widths(positions[first : last + 1], valley_sizes, fill_value=0)
+    widths = _compute_interval_widths(positions[first : last + 1], valley_sizes, fill_value=-np.inf)
     starts, valley_widths = first + widths.argmax(axis=1), widths.max(axis=1)
     # The narrowest flank of each scale that starts at or before, and at or after, each point.
     widths = _compute_interval_widths(positions, flank_sizes, fill_value=np.inf)
@@ -116,11 +121,9 @@ def compute_valley_p_value(positions: np.ndarray, low: float, high: float) -> fl
 
 
 def _compute_interval_widths(positions: np.ndarray, spacing_counts: np.ndarray, fill_value: float) -> np.ndarray:
-    """Return `[spacing_counts, positions]`: the width of the interval of that many spacings from each position."""
-    ends = np.arange(len(positions)) + spacing_counts[:, None]
-    return np.where(ends < len(positions), positions[np.minimum(ends, len(positions) - 1)] - positions, fill_value)
+    """Return `[spacing_counts, positions]`: the width of the interval of that many spacings from each position.
 
-
-def _list_scales(minimum: int, maximum: int) -> np.ndarray:
-    scales = np.unique(np.round(minimum * 1.3 ** np.arange(40)).astype(int))
-    return scales[scales <= maximum]
+    It is `fill_value`, an infinity, where the interval would pass the last position.
+    """
+    padded = np.concatenate([positions, np.full(spacing_counts[-1], fill_value)])
+    return sliding_window_view(padded, len(positions))[spacing_counts] - positions

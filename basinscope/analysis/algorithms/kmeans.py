@@ -51,36 +51,39 @@ def _choose_initial_rows(points: Points, center_count: int, rng: np.random.Gener
 
 
 def _run_lloyd(points: Points, initial_rows: np.ndarray, ks: Sequence[int]) -> np.ndarray:
+    """Center `cluster * run_count + run` is updated, with its costs, only when a point joins or leaves it."""
     point_count, max_k, run_count = points.shape[0], max(ks), len(ks) * _INIT_COUNT
-    cluster_mask = np.arange(max_k)[:, None] < np.repeat(ks, _INIT_COUNT)  # [cluster, run]
-    centers = to_dense(points[np.tile(initial_rows[:, :max_k], (len(ks), 1)).T.ravel()]).reshape(max_k, run_count, -1)
-    sums, sizes = np.zeros_like(centers), np.zeros((max_k, run_count))
+    centers = to_dense(points[np.tile(initial_rows[:, :max_k], (len(ks), 1)).T.ravel()])
+    sums, sizes = np.zeros_like(centers), np.zeros(len(centers))
+    costs = np.full((len(centers), point_count), np.inf, dtype=np.float32)
     labels, inertia = np.full((run_count, point_count), -1), np.zeros(run_count)
     min_shift = _TOLERANCE * np.mean(compute_distances_to(points, compute_mean(points)) ** 2) / points.shape[1]
-    active = np.arange(run_count)
+    active, moved = np.arange(run_count), np.flatnonzero(np.arange(max_k)[:, None] < np.repeat(ks, _INIT_COUNT))
     for _ in range(_MAX_ITERATIONS):
-        mask = cluster_mask[:, active]
-        active_centers = centers[:, active][mask]
-        costs = np.full((*mask.shape, point_count), np.inf, dtype=np.float32)
-        costs[mask] = compute_squared_norms(active_centers)[:, None] / 2 - active_centers @ points.T
-        min_costs, nearest = costs.min(axis=0), np.zeros((len(active), point_count), dtype=np.int64)
+        moved_centers = centers[moved]
+        costs[moved] = compute_squared_norms(moved_centers)[:, None] / 2 - moved_centers @ points.T
+        active_costs = costs.reshape(max_k, run_count, point_count).take(active, axis=1)
+        min_costs, nearest = active_costs.min(axis=0), np.zeros((len(active), point_count), dtype=np.int64)
         for cluster in range(max_k - 1, 0, -1):  # much faster than argmin along the first axis
-            nearest[costs[cluster] == min_costs] = cluster
+            nearest[active_costs[cluster] == min_costs] = cluster
         inertia[active] = min_costs.sum(axis=1, dtype=np.float64)
 
         # The sums are updated incrementally, from the points whose label changed.
-        run, point = np.nonzero(nearest != labels[active])
-        previous = labels[active[run], point]
+        row, point = np.nonzero(nearest != labels[active])
+        run = active[row]
+        previous = labels[run, point]
         had_label = previous >= 0
-        cells = np.r_[nearest[run, point], previous[had_label]] * len(active) + np.r_[run, run[had_label]]
+        cells = np.r_[nearest[row, point], previous[had_label]] * run_count + np.r_[run, run[had_label]]
+        moved, update_rows = np.unique(cells, return_inverse=True)
         signs = np.concatenate([np.ones(len(run), np.float32), -np.ones(had_label.sum(), np.float32)])
-        updates = csr_array((signs, (cells, np.r_[point, point[had_label]])), shape=(mask.size, point_count))
+        updates = csr_array((signs, (update_rows, np.r_[point, point[had_label]])), shape=(len(moved), point_count))
         labels[active] = nearest
-        sums[:, active] += to_dense(updates @ points).reshape(*mask.shape, -1)
-        sizes[:, active] += np.bincount(cells, signs, mask.size).reshape(mask.shape)
-        counts, shifts = sizes[:, active, None].astype(np.float32), centers[:, active]
-        centers[:, active] = new_centers = np.where(counts > 0, sums[:, active] / np.maximum(counts, 1), shifts)
-        shifts -= new_centers
-        if not len(active := active[np.einsum("crd,crd->r", shifts, shifts) > min_shift]):
+        sums[moved] += to_dense(updates @ points)
+        sizes[moved] += np.bincount(update_rows, signs, len(moved))
+        moved = moved[sizes[moved] > 0]  # an empty cluster keeps its center
+        new_centers = sums[moved] / sizes[moved, None].astype(np.float32)
+        shifts = np.bincount(moved % run_count, compute_squared_norms(centers[moved] - new_centers), run_count)
+        centers[moved] = new_centers
+        if not len(active := np.flatnonzero(shifts > min_shift)):
             break
     return labels[inertia.reshape(len(ks), _INIT_COUNT).argmin(axis=1) + _INIT_COUNT * np.arange(len(ks))]

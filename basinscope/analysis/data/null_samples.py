@@ -31,6 +31,6 @@ def compute_space_distances(space: str, vectors: np.ndarray) -> PairwiseDistance
 
 def iterate_null_distances(space: str, vectors: np.ndarray, rng: np.random.Generator) -> Iterator[PairwiseDistances]:
     """Yield, without end, the distances in `space` of Gaussian samples with the covariance of the raw `vectors`."""
-    if space == "raw" and vectors.shape[1] > 2 * len(vectors):  # the same distances in fewer dimensions
+    if space == "raw" and vectors.shape[1] > len(vectors):  # the same distances in fewer dimensions
         vectors = compute_principal_coordinates(vectors - compute_mean(vectors))
     return (compute_space_distances(space, sample) for sample in iterate_gaussian_samples(vectors, rng))
