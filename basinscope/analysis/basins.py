@@ -11,6 +11,7 @@ from basinscope.analysis.data.sources import DataSource, open_source
 from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError, require_at_least
 from basinscope.core.layers import LayerChoice, Site
+from basinscope.core.progress import show_status
 from basinscope.core.result import Result
 from basinscope.core.types import ClusteringMethod, Space
 from basinscope.prompts.selection import RowCondition, parse_conditions
@@ -37,6 +38,7 @@ def analyze_basins(
     where: RowCondition | None = None,
     max_points: int = MAX_POINTS,
     keep_outliers: bool = False,
+    progress: bool = False,
 ) -> Result:
     """Cluster the prompts by density.
 
@@ -85,7 +87,8 @@ def analyze_basins(
         source.catalog.check_column_name(name, {"where": parse_conditions(where)}, overwrite=overwrite)
 
     def analyze_layer(dataset: Dataset) -> Result:
-        result = evaluate_basins(dataset, clustering, draws, seed)
+        with show_status(f"Finding basins at layer {dataset.layer}", progress):
+            result = evaluate_basins(dataset, clustering, draws, seed)
         set_current_basins(dataset, clustering, selection)
         return result
 

@@ -27,6 +27,7 @@ from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError, format_choices, require_at_least
 from basinscope.core.layers import EMBED, Layer, LayerChoice, Site, get_layer_depth
 from basinscope.core.methods import Method
+from basinscope.core.progress import show_status
 from basinscope.core.result import Result
 from basinscope.core.types import FullSpace
 from basinscope.prompts.selection import RowCondition, parse_conditions
@@ -77,6 +78,7 @@ def analyze_clusters(
     remove: str | None = None,
     keep_outliers: bool = False,
     overwrite: bool = False,
+    progress: bool = False,
 ) -> Result:
     """Group the prompts by what they are about, and save the labels as a column.
 
@@ -129,7 +131,10 @@ def analyze_clusters(
         groups = resolve_column_groups(dataset, by)
         parameters = {"resolution": resolution, "by": by, "space": space, "draws": draws, "seed": seed}
         compute = partial(_compute_clusters, dataset, groups, selection, resolution, draws)
-        return get_or_compute_result(CLUSTERS, _ClusterContext(**vars(dataset.create_context(by))), parameters, compute)
+        with show_status(f"Finding clusters at layer {dataset.layer}", progress):
+            return get_or_compute_result(
+                CLUSTERS, _ClusterContext(**vars(dataset.create_context(by))), parameters, compute
+            )
 
     results = [analyze_layer(dataset) for dataset in select_datasets(source, selection)]
     result = merge_layer_results(results, source, layer is None)

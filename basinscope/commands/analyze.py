@@ -57,6 +57,7 @@ class _LayerScanOptions(DatasetOptions, total=False):
 class _ClusteringOptions(_SpaceOptions, total=False):
     name: Annotated[str | None, Option(metavar="COLUMN", help="Also save the labels as this column.")]
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a column that no analysis wrote.")]
+    progress: bool
 
 
 class _TrajectoryOptions(TypedDict, total=False):
@@ -94,6 +95,7 @@ class _ComparisonOptions(GroupedDatasetOptions, total=False):
 
 class _ClusterDatasetOptions(DatasetOptions, total=False):
     tokens: Annotated[str | None, Option(help="The stored token choice to use.", show_default="mean")]
+    progress: bool
 
 
 _RemovedColumn = Annotated[str | None, Option(metavar="COLUMN", help="Regress this column out of the vectors.")]

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 def report(
     store: Store,
     out: Annotated[Path, Option(metavar="PAGE.html", help="The output file.")],
-    layer: Annotated[str | None, Option(help="The layers of the map.", show_default="up to six")] = None,
+    layer: Annotated[
+        str | None, Option(help="The layers of the map.", show_default="up to six; two above 5,000 prompts")
+    ] = None,
     by: Annotated[
         str | None,
         Option(

@@ -113,7 +113,7 @@ dtype
 trust_remote_code
     Allow the model's repository to run its own code.
 progress
-    Show a progress bar on stderr.
+    Show progress on stderr.
 """
 _PARAMETERS_SECTION = re.compile(r"(?:Parameters\n-+\n(.*?)\n\n)?(?=(?:Returns|Yields)\n---)", re.DOTALL)
 

@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from basinscope.analysis.data.selection import MAX_POINTS
 from basinscope.core.layers import LayerChoice, Site, get_layer_depth
 from basinscope.core.result import Result
 from basinscope.plots.style import slice_evenly
@@ -13,6 +12,8 @@ from basinscope.store.reader import StoreReader
 from basinscope.store.schema.manifest import ActivationKey
 
 _DEFAULT_LAYER_COUNT, _LARGE_STORE_LAYER_COUNT = 6, 2
+_MAX_SMALL_STORE_PROMPTS = 5_000
+"""Each layer needs all pairwise distances, and its basins: about two CPU minutes for 20,000 prompts of width 768."""
 
 
 def select_map_keys(
@@ -43,7 +44,7 @@ def select_map_keys(
         main_key = preferred_key
     if layer is not None:
         return by, keys, main_key
-    count = _DEFAULT_LAYER_COUNT if len(store) <= MAX_POINTS else _LARGE_STORE_LAYER_COUNT
+    count = _DEFAULT_LAYER_COUNT if len(store) <= _MAX_SMALL_STORE_PROMPTS else _LARGE_STORE_LAYER_COUNT
     spaced = [keys[index] for index in np.unique(np.linspace(0, len(keys) - 1, count).round().astype(int))]
     spaced.remove(min(spaced, key=lambda key: abs(get_layer_depth(key.layer) - get_layer_depth(main_key.layer))))
     analyzed = [

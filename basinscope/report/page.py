@@ -18,6 +18,7 @@ from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError, OutputConflictError, format_choices
 from basinscope.core.layers import LayerChoice, Site, format_layers
 from basinscope.core.outputs import REPORT_SIGNATURE, check_output_paths, expand_user, has_signature, open_output
+from basinscope.core.progress import show_status
 from basinscope.core.result import Result
 from basinscope.core.text import escape_control_characters
 from basinscope.core.types import Projection
@@ -70,7 +71,8 @@ def write_report(
     out
         The output file, whose name ends in `.html`.
     layer
-        The layers of the map. None selects up to six, evenly spaced, and those with clusters or analyzed basins.
+        The layers of the map. None selects up to six, evenly spaced, or two above 5,000 prompts, and those with
+        clusters or analyzed basins.
     by
         Summarize and color the prompts by this column. None selects the saved clusters, or else the current basins.
         For a column that `analyze_clusters` wrote, the page opens with that result's layer and t-SNE layout.
@@ -109,26 +111,27 @@ def write_report(
     basin_keys = list_basin_keys(store)
     tuned_basins = TunedBasins(results, basin_keys)
     by, keys, main_key = select_map_keys(store, layer, tokens, site, by, clusters, basin_keys, tuned_basins.spaces)
-    if by in clusters:
-        headline = build_cluster_headline(clusters[by], by)
-    else:
-        headline = build_headline(store, main_key, seed, by, tuned_basins.spaces.get(main_key, "raw"))
-    results = [*list_shown_results(store, selection.omitted, Omissions()), *also]
-    scores = ScoreSources.from_store(store, results, selection.omitted)
-    data = build_explorer_data(
-        store,
-        keys,
-        main_key,
-        columns=selection.embedded,
-        by=by,
-        space=space,
-        seed=seed,
-        clusters=clusters,
-        basin_spaces=tuned_basins.spaces,
-        results=results,
-        scores=scores,
-        headline=headline,
-    )
+    with show_status("Building the map", progress):
+        if by in clusters:
+            headline = build_cluster_headline(clusters[by], by)
+        else:
+            headline = build_headline(store, main_key, seed, by, tuned_basins.spaces.get(main_key, "raw"))
+        results = [*list_shown_results(store, selection.omitted, Omissions()), *also]
+        scores = ScoreSources.from_store(store, results, selection.omitted)
+        data = build_explorer_data(
+            store,
+            keys,
+            main_key,
+            columns=selection.embedded,
+            by=by,
+            space=space,
+            seed=seed,
+            clusters=clusters,
+            basin_spaces=tuned_basins.spaces,
+            results=results,
+            scores=scores,
+            headline=headline,
+        )
 
     omissions = Omissions()
     results = list_shown_results(store, selection.omitted, omissions)  # now with the basins of the map's layers
@@ -137,7 +140,8 @@ def write_report(
     with suppress(InputError):  # the store has fewer than two valid directions
         results.append(analyze_cosines(store))
     featured_keys = [main_key, *basin_keys]
-    sections = build_sections(results, definitions, omissions, partial(_is_map_byproduct, store, featured_keys))
+    with show_status("Drawing the figures", progress):
+        sections = build_sections(results, definitions, omissions, partial(_is_map_byproduct, store, featured_keys))
     name, notes, left_out = PurePath(store.name).name, _list_notes(store, data), omissions.format_sentences()
     left_out += scores.left_out
     notes += tuned_basins.describe_unused(keys)

@@ -20,6 +20,6 @@ def test_shared_descriptions_are_inserted_in_signature_order_and_can_be_overridd
         """
 
     assert function.__doc__ == (
-        "Summary.\n\nParameters\n----------\nprogress\n    Show a progress bar on stderr.\nown\n"
+        "Summary.\n\nParameters\n----------\nprogress\n    Show progress on stderr.\nown\n"
         "    A specific parameter.\nseed\n    An override,\n    on two lines.\n\nReturns\n-------\nNone"
     )

@@ -18,6 +18,7 @@ from basinscope.analysis.algorithms.points import (
     compute_squared_norms,
     to_dense,
 )
+from basinscope.core.progress import track_steps
 
 _BLOCK_VALUES = 4_000_000
 _MAX_CACHED_POINTS = 10_240
@@ -136,7 +137,7 @@ class PairwiseDistances:
             threadpool_limits(1, "blas") as limits,
             ThreadPoolExecutor(limits.get_original_num_threads()["blas"] or 1) as pool,
         ):
-            list(pool.map(function, items[1:]))
+            list(track_steps("block", pool.map(function, items[1:]), len(items) - 1))
 
     @cached_property
     def _matrix(self) -> np.ndarray:

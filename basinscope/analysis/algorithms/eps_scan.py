@@ -19,6 +19,7 @@ from basinscope.analysis.algorithms.dbscan import NOISE, DensityTree
 from basinscope.analysis.algorithms.density_gaps import WIDE_SEPARATION, DensityGapFinder, DensityValley
 from basinscope.analysis.algorithms.distances import PairwiseDistances
 from basinscope.analysis.algorithms.group_statistics import compute_adjusted_rand_index
+from basinscope.core.progress import track_steps
 
 _GRID_SIZE = 48
 _NARROW_VALLEY_LEVEL, _WIDE_VALLEY_LEVEL = 1e-5, 1e-2
@@ -84,7 +85,8 @@ def choose_eps(
             splits.setdefault(labels.tobytes(), (upper_bound, eps, labels))
     is_significant = partial(is_significant_gap, max((labels.max() for *_, labels in splits.values()), default=1))
     best_score, best_eps = 0.0, max_eps
-    for upper_bound, eps, labels in sorted(splits.values(), key=lambda split: -split[0]):
+    candidates = sorted(splits.values(), key=lambda split: -split[0])
+    for upper_bound, eps, labels in track_steps("eps", candidates, len(candidates)):
         if upper_bound <= best_score:
             break
         gaps = DensityGapFinder(valley_distances, labels)

@@ -13,6 +13,7 @@ from basinscope.analysis.algorithms.eps_scan import ScanStep
 from basinscope.analysis.algorithms.group_statistics import measure_stability
 from basinscope.analysis.algorithms.sampling import sample_rows
 from basinscope.analysis.data.dataset import Dataset
+from basinscope.core.progress import track_steps
 
 _SUBSAMPLE_FRACTION = 0.8
 _DEFAULT_SAMPLE_SIZE, _MAX_SAMPLE_SIZE = 1_000, 2_500
@@ -42,7 +43,8 @@ def measure_resampling_stability(
     is_included = np.append(is_evaluated, True)[labels]  # NOISE indexes the appended value
     if sample_size <= max(2, min_samples) or not is_evaluated.any():
         subsample_count = 0
-    subsamples = (sample_rows(len(dataset), sample_size, rng) for _ in range(subsample_count))
+    steps = track_steps("subsample", range(subsample_count), subsample_count)
+    subsamples = (sample_rows(len(dataset), sample_size, rng) for _ in steps)
     clusterings = ((rows, _cluster_subsample(dataset, clustering, rows)) for rows in subsamples)
     ari, jaccard_indices = measure_stability(labels, clusterings, is_included)
     has_ari = not np.isnan(ari) and 2 * basin_sizes[is_evaluated].sum() >= basin_sizes.sum()

@@ -10,6 +10,7 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 
+from basinscope.core.progress import track_steps
 from basinscope.core.result import Result
 from basinscope.core.text import shorten_labels
 from basinscope.plots.style import COLORS
@@ -50,7 +51,7 @@ def build_explorer_data(
     layout_results = [clusters[name] for name in layout_names]
     encoder = LayerEncoder(store, points, results, layout_results, basin_spaces, scores.fits, space, seed)
     own_results = [result for result in results if result.source is store]
-    layers = list(map(encoder.encode_layer, keys))
+    layers = list(map(encoder.encode_layer, track_steps("layer", keys, len(keys))))
     fit_scores = [score for layer in layers for score in layer["scores"]]
     return {
         **points.encode_texts({key.tokens for key in keys}),

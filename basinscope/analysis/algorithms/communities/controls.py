@@ -12,6 +12,7 @@ from basinscope.analysis.algorithms.group_statistics import Stability, measure_s
 from basinscope.analysis.algorithms.points import Points, to_dense
 from basinscope.analysis.algorithms.sampling import iterate_gaussian_samples, sample_rows
 from basinscope.analysis.algorithms.spaces import fit_pca_transform
+from basinscope.core.progress import track_steps
 
 MAX_MODULARITY_POINTS = 1_000
 
@@ -40,7 +41,9 @@ def run_modularity_test(vectors: Points, sample_count: int, rng: np.random.Gener
         vectors = vectors[:, np.argsort(-(vectors != 0).sum(axis=0), kind="stable")[:_MAX_TEST_WIDTH]]
     vectors = to_dense(vectors)
     modularity, null_values = _compute_max_modularity(vectors, rng), []
-    for sample in islice(iterate_gaussian_samples(vectors, rng), max(sample_count, _MIN_NULL_SAMPLES)):
+    sample_count = max(sample_count, _MIN_NULL_SAMPLES)
+    samples = islice(iterate_gaussian_samples(vectors, rng), sample_count)
+    for sample in track_steps("null sample", samples, sample_count):
         null_values.append(_compute_max_modularity(sample, rng))
         if null_values[-1] >= modularity - _MODULARITY_MARGIN:  # Besag and Clifford's sequential p-value
             return ModularityTest(1 / len(null_values), modularity, float(np.mean(null_values)))
@@ -92,5 +95,6 @@ def measure_partition_stability(
                 actual = find_partition(subgraph, resolution, seed)
         return actual.labels
 
-    subsamples = (sample_rows(len(graph), subsample_size, rng) for _ in range(sample_count))
+    steps = track_steps("subsample", range(sample_count), sample_count)
+    subsamples = (sample_rows(len(graph), subsample_size, rng) for _ in steps)
     return measure_stability(partition.labels, ((rows, cluster_subsample(rows)) for rows in subsamples))

@@ -8,6 +8,7 @@ from scipy.sparse import csr_array
 from basinscope.analysis.algorithms.distances import find_smallest_columns
 from basinscope.analysis.algorithms.points import compute_squared_norms
 from basinscope.analysis.algorithms.spaces import LinearProjection, compute_whitening_weights
+from basinscope.core.progress import track_steps
 
 _MIN_NEIGHBORS, _MAX_NEIGHBORS = 5, 15
 _MIN_JACCARD_INDEX = 1 / 15
@@ -88,7 +89,8 @@ def _find_neighbors(points: np.ndarray, rows: np.ndarray, count: int) -> np.ndar
     keys = np.column_stack([-points, compute_squared_norms(points) / 2]).T.copy()
     queries = np.column_stack([points[rows], np.ones(len(rows), dtype=points.dtype)])
     neighbors = np.empty((len(rows), count), dtype=np.int64)
-    for start in range(0, len(rows), _QUERY_BLOCK_ROWS):
+    starts = range(0, len(rows), _QUERY_BLOCK_ROWS)
+    for start in track_steps("block", starts, len(starts)):
         block = slice(start, start + _QUERY_BLOCK_ROWS)
         neighbors[block] = find_smallest_columns(queries[block] @ keys, count)
     return neighbors
