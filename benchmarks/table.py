@@ -21,6 +21,7 @@ SUITES = {
     "host": "host.generate_rows",
     "injection": "injection.generate_rows",
     "batch": "batch.generate_rows",
+    "first-run": "first_run.generate_rows",
     "patching": "patching.generate_rows",
     "lens": "lens.generate_rows",
     "generation": "generation.generate_rows",

@@ -40,7 +40,7 @@ class _SectionedGroup(TyperGroup):
         summaries = {name: command.get_short_help_str(sys.maxsize) for name, command in self.commands.items()}
         for heading, names in _HELP_SECTIONS[self.name or ""].items():
             with formatter.section(heading):
-                formatter.write_dl([(name, summaries[name]) for name in names.split() if name in summaries])
+                formatter.write_dl([(name, summaries[name]) for name in names.split()])
 
 
 root_group = Typer(

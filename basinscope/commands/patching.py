@@ -101,7 +101,10 @@ def lens(
     reverse: Annotated[bool, Option("--reverse", help="Negate the direction or the feature.")] = False,
     **options: Unpack[_LensOptions],
 ) -> Result:
-    """List the tokens that vectors, centroids, directions or SAE features stand for."""
+    """List the tokens that a vector stands for: the logit lens.
+
+    It reads stored vectors, centroids, directions or SAE features.
+    """
     return basinscope.inject_lens(
         store, layer=layer, top=top, target=target, by=by, direction=direction or None, reverse=reverse, **options
     )
