@@ -27,7 +27,7 @@ _REQUIRED_INPUT_OPTIONS = {
     "prompt_file",
     "kl_prompts",
 }
-_NAMED_INPUT_OPTIONS = {"model", "other_model", "adapter", "sae", "direction", "directions", "using"}
+_NAMED_INPUT_OPTIONS = {"model", "other_model", "adapter", "sae", "direction", "directions", "using", "score"}
 
 
 @dataclass

@@ -168,8 +168,8 @@ class FormattingOptions(TypedDict, total=False):
 
 
 class TargetOptions(TypedDict, total=False):
-    target: Annotated[list[str] | None, Option(metavar="TOKEN", help="The text of one token. Repeatable.")]
-    against: Annotated[list[str] | None, Option(metavar="TOKEN", help="The baseline token of logit-diff. Repeatable.")]
+    target: Annotated[list[str] | None, Option(metavar="TEXT", help="An answer, with any leading space. Repeatable.")]
+    against: Annotated[list[str] | None, Option(metavar="TEXT", help="The answer to compare it with. Repeatable.")]
 
 
 class MetricOptions(TargetOptions, total=False):

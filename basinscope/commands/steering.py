@@ -1,6 +1,7 @@
 """The `inject` commands that steer along a direction."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, Unpack
@@ -27,8 +28,12 @@ if TYPE_CHECKING:
 
 Alpha = Annotated[float, Option(help="The steering coefficient.")]
 Positions = Annotated[
-    Literal["onward", "once", "newest", "all"],
-    Option(help="From the prompt's last token onward, once at it, the newest token only, or all tokens."),
+    str,
+    Option(
+        metavar="TOKENS",
+        help="once (the prompt's last token), onward from it, newest, all, or span:COLUMN, span-end:COLUMN and other "
+        "names of capture --tokens.",
+    ),
 ]
 
 
@@ -45,7 +50,31 @@ class _LayerOptions(SteeringOptions, total=False):
 class _DominanceOptions(ThresholdOptions, SteeringOptions): ...
 
 
-class _ControlOptions(ThresholdOptions, _LayerOptions, total=False):
+class _InterventionOptions(_LayerOptions, total=False):
+    """The intervention and the metric of `sweep`, `threshold`, `controls` and `generate`."""
+
+    at: Annotated[Positions, Default("once")]
+    target_column: Annotated[
+        str | None, Option(metavar="COLUMN", help="Each prompt's own answer, of one token or several.")
+    ]
+    against_column: Annotated[str | None, Option(metavar="COLUMN", help="The answer to compare it with.")]
+    answer_prefix: Annotated[
+        str | None, Option(metavar="TEXT", help="The text before each answer.", show_default="a space, if likelier")
+    ]
+
+
+class _AblationOptions(_InterventionOptions, total=False):
+    ablate: Annotated[
+        bool,
+        Option("--ablate", help="Also remove --direction at all of --layer: at every token, or at a span of --at."),
+    ]
+    direction_layer: Annotated[
+        int | None,
+        Option(help="Use this layer's vector of --direction at every --layer.", show_default="each one's own"),
+    ]
+
+
+class _ControlOptions(ThresholdOptions, _InterventionOptions, total=False):
     seed: Seed
 
 
@@ -55,15 +84,10 @@ class _SearchOptions(ThresholdOptions, _LayerOptions, total=False):
     step: Annotated[float | None, Option(help="The step of the search grid.", show_default="the norm / 16")]
 
 
-class _SweepOptions(_LayerOptions, total=False):
-    at: Annotated[Positions, Default("once")]
-    target_column: Annotated[
-        str | None, Option(metavar="COLUMN", help="Each prompt's own answer, of one token or several.")
-    ]
-    against_column: Annotated[str | None, Option(metavar="COLUMN", help="The answer to compare it with.")]
-    answer_prefix: Annotated[
-        str | None, Option(metavar="TEXT", help="The text before each answer.", show_default="a space, if likelier")
-    ]
+class _ThresholdSearchOptions(_SearchOptions, _InterventionOptions): ...
+
+
+class _SweepOptions(_AblationOptions, total=False):
     kl: Annotated[
         bool | None,
         Option("--kl/--no-kl", help="Measure the KL divergence on other prompts.", show_default="with several prompts"),
@@ -74,15 +98,10 @@ class _SweepOptions(_LayerOptions, total=False):
     ]
 
 
-class _GenerationOptions(_LayerOptions, total=False):
+class _GenerationOptions(_AblationOptions, total=False):
     direction: Annotated[str | None, Option(metavar="NAME|FILE", help="Steer along it, or ablate it, at --layer.")]
     alpha: Annotated[float | None, Option(help="The coefficient of --direction.")]
     alphas: Annotated[str | None, Option(help="Several coefficients of --direction: 0,20,30 or 0:40:5.")]
-    ablate: Annotated[bool, Option("--ablate", help="Also decode with --direction removed at every position.")]
-    direction_layer: Annotated[
-        int | None,
-        Option(help="Use this layer's vector of --direction at every --layer.", show_default="each one's own"),
-    ]
     at: Annotated[Positions, Default("onward")]
     alone: Annotated[bool, Option("--alone", help="Also run each intervention separately.")]
     unpushed: Annotated[bool, Option(help="Also run the baseline, without steering."), Default(True)]
@@ -93,11 +112,36 @@ class _GenerationOptions(_LayerOptions, total=False):
     top_p: Annotated[float, Option(help="Sample from the most likely tokens of this total probability."), Default(1.0)]
     samples: Annotated[int, Option(help="Continuations for each prompt and intervention."), Default(1)]
     seed: Seed
+    match: Annotated[str | None, Option(metavar="REGEX", help="Test whether this pattern occurs in each text.")]
+    score: Annotated[
+        str | None,
+        Option(metavar="PROBE", help="Score each text with this probe or direction, in the unsteered model."),
+    ]
 
 
-def _print_result(hidden: list[str], result: Result, as_json: bool, csv: Path | None, plot: Path | None) -> None:
+def _print_result(
+    hidden: list[str], result: Result, as_json: bool, csv: Path | None, plot: Path | None, *, table: bool = True
+) -> None:
     """Print `result` without its prompts' own columns, which can be wider than a terminal."""
-    emit_result(result, as_json, csv, plot, hidden=[*hidden, "prompt_columns", *result.summary["prompt_columns"]])
+    hidden = [*hidden, "id", "prompt_columns", *result.summary["prompt_columns"]]
+    emit_result(result, as_json, csv, plot, table=table, hidden=hidden)
+
+
+def _print_generation(result: Result, as_json: bool, csv: Path | None, plot: Path | None) -> None:
+    """To fit a terminal, a mean and its interval share a cell, and a scored text has no other numbers."""
+    hidden = ["layer", "sample", "token_ids", "alpha", "relative_alpha"]
+    if (conditions := result.summary.get("each_condition")) and not as_json:
+        hidden += ["value", "fluency", "repetition"]
+        result = replace(result, summary=result.summary | {"each_condition": list(map(_join_intervals, conditions))})
+    _print_result(hidden, result, as_json, csv, plot)
+
+
+def _join_intervals(condition: dict[str, Any]) -> dict[str, Any]:
+    cells = {name: value for name, value in condition.items() if not name.endswith(("_low", "_high", "alpha"))}
+    for name, value in cells.items():
+        if condition.get(f"{name}_low") is not None:
+            cells[name] = f"{value:.2f} ({condition[f'{name}_low']:.2f} to {condition[f'{name}_high']:.2f})"
+    return cells
 
 
 def _register_steering_command[F: Callable[..., Result]](example_options: str, **settings: Any) -> Callable[[F], F]:
@@ -109,7 +153,8 @@ def _register_steering_command[F: Callable[..., Result]](example_options: str, *
 
 
 @_register_steering_command(
-    "--direction end --alphas 0,20,30", print_result=partial(_print_result, ["applied_alpha", "change", "id"])
+    "--direction end --alphas 0,20,30",
+    print_result=partial(_print_result, ["applied_alpha", "change", "baseline_correct"]),
 )
 def sweep(
     store: Store,
@@ -121,7 +166,9 @@ def sweep(
     return basinscope.inject_sweep(store, direction, alphas=alphas, **options)
 
 
-@_register_steering_command("--direction end --layer all --below 0.5", hidden=["applied_alpha"])
+@_register_steering_command(
+    "--direction end --layer all --below 0.5", print_result=partial(_print_result, ["applied_alpha"])
+)
 def threshold(
     store: Store,
     direction: DirectionOption,
@@ -129,13 +176,15 @@ def threshold(
         int, Option(help="Bootstrap resamples to draw of the direction's prompts, for a 95% interval.")
     ] = 0,
     seed: Seed = 0,
-    **options: Unpack[_SearchOptions],
+    **options: Unpack[_ThresholdSearchOptions],
 ) -> Result:
     """Find the smallest coefficient that crosses a threshold."""
     return basinscope.inject_threshold(store, direction, draws=draws, seed=seed, **options)
 
 
-@_register_steering_command("--direction end --alpha 30 --below 0.5", table=False)
+@_register_steering_command(
+    "--direction end --alpha 30 --below 0.5", print_result=partial(_print_result, [], table=False)
+)
 def controls(
     store: Store,
     direction: DirectionOption,
@@ -239,11 +288,7 @@ def temperature(
     return basinscope.inject_temperature(store, direction, temperatures=temperatures, **options)
 
 
-@_register_steering_command(
-    "--push end 3 -50 --push end 8 50",
-    print_result=partial(_print_result, ["layer", "sample", "token_ids", "alpha", "relative_alpha", "id"]),
-    figure=False,
-)
+@_register_steering_command("--push end 3 -50 --push end 8 50", print_result=_print_generation)
 def generate(
     store: Store,
     pushes: Annotated[
@@ -252,5 +297,5 @@ def generate(
     ] = None,
     **options: Unpack[_GenerationOptions],
 ) -> Result:
-    """Decode text under steering, and compare it with the baseline."""
+    """Decode text under steering, and compare it with the baseline. --match and --score suggest a coefficient."""
     return basinscope.inject_generate(store, pushes=pushes or (), **options)

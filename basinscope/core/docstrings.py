@@ -74,9 +74,23 @@ metric
     A function of the next token's logits, by name or as a callable. None selects `"logit-diff"` if `against` is given,
     `"prob"` if only `target` is given, and otherwise `"kl"`.
 target
-    The text of one token, or a list of them, for the metric.
+    The answer's text for the metric, including any leading space, or a list of alternatives.
 against
-    The tokens that `"logit-diff"` compares `target` with.
+    The answers that `"logit-diff"` compares `target` with.
+target_column
+    The column of each prompt's own answer, of one token or several. It replaces `target`.
+against_column
+    The column of the answer that `"logit-diff"` compares it with. It replaces `against`.
+answer_prefix
+    The text before each answer of a column. None adds a space where the model finds the answers likelier with it.
+at
+    The steered tokens: `"once"` at the prompt's last token, `"onward"` from it, only the `"newest"` token before each
+    prediction, `"all"`, or a name that `capture_prompts` reads, such as `"span:COLUMN"` or `"span-end:COLUMN"`.
+ablate
+    Also remove the component along `direction`, at all the selected layers together. It applies at every position,
+    unless `at` names tokens of the prompt.
+direction_layer
+    Use this layer's vector of `direction` at every selected layer. None uses each layer's own.
 alpha
     The steering coefficient: the norm of the added vector.
 relative

@@ -24,7 +24,7 @@ _MAX_BARS = 30
 _METRIC_LABELS = {"digits": "digit mass", "prob": "probability", "kl": "KL, in nats", "logit-diff": "logit difference"}
 
 
-def _format_metric(result: Result) -> str:
+def format_metric(result: Result) -> str:
     metric, targets = result.parameters["metric"], result.parameters["target"]
     label = escape_control_characters(_METRIC_LABELS.get(metric, metric))
     if column := result.parameters.get("target_column"):
@@ -69,7 +69,7 @@ def _draw_curves(axes: Axes, rows: pd.DataFrame, x: str, y: str, *extra_keys: st
 def _draw_baselines(axes: Axes, result: Result, subject: str) -> None:
     for baseline in result.rows["baseline"].unique()[:_MAX_CURVES]:
         axes.axhline(baseline, color=GRAY, linestyle=":", linewidth=1)
-    axes.set(title=_format_title(result, subject), ylabel=f"{_format_metric(result)} (dotted: baseline)")
+    axes.set(title=_format_title(result, subject), ylabel=f"{format_metric(result)} (dotted: baseline)")
 
 
 def _add_threshold_title(panel: SubFigure, result: Result) -> None:
@@ -78,25 +78,52 @@ def _add_threshold_title(panel: SubFigure, result: Result) -> None:
         condition = f"past {fraction:g} × its baseline"
     else:
         condition = f"above {above:g}" if below is None else f"below {below:g}"
-    panel.suptitle(f"Threshold: {_format_metric(result)} {condition}", x=0.01, ha="left")
+    panel.suptitle(f"Threshold: {format_metric(result)} {condition}", x=0.01, ha="left")
 
 
 def draw_sweep(panel: SubFigure, result: Result) -> None:
-    effects = pd.DataFrame(result.summary.get("each_alpha", []))
-    x, metric = "relative_alpha" if result.parameters["relative"] else "alpha", _format_metric(result)
-    labels = {"mean_change": "Mean change, with its 95% interval", "kl": "KL on other prompts, in nats"}
+    if "ablated" in result.rows and (result.rows["ablated"] != "").all():
+        return _draw_ablation(panel.subplots(), result)
+    effects, ablation = _split_ablation(pd.DataFrame(result.summary.get("each_alpha", [])))
+    x, metric = "relative_alpha" if result.parameters["relative"] else "alpha", format_metric(result)
+    labels = {
+        "mean_change": "Mean change, with its 95% interval",
+        "accuracy": "Accuracy",
+        "kl": "KL on other prompts, in nats",
+    }
     columns = [column for column in labels if column in effects]
     all_axes = panel.subplot_mosaic([["curves", column] for column in columns] or [["curves"]])
-    _draw_curves(all_axes["curves"], result.rows, x, "value")
+    _draw_curves(all_axes["curves"], _split_ablation(result.rows)[0], x, "value")
     all_axes["curves"].set(title=_format_title(result, "Dose and response"), ylabel=metric)
     for column in columns:
-        _draw_curves(all_axes[column], effects.assign(prompt="mean"), x, column)
-        all_axes[column].set_title(labels[column])
+        axes = all_axes[column]
+        _draw_curves(axes, effects.assign(prompt="mean"), x, column, legend=column == columns[-1])
+        for value in ablation[column]:
+            axes.axhline(value, color="black", linestyle="--", linewidth=1)
+        axes.set_title(labels[column] + (" (dashed: ablated)" if len(ablation) else ""))
         if column != columns[-1]:
-            all_axes[column].set_xlabel("")
-        if legend := all_axes[column].get_legend():
-            legend.set_visible(column == columns[-1] and effects["layer"].nunique() > 1)
+            axes.set_xlabel("")
+        if column == "accuracy":
+            axes.set_ylim(-0.08, 1.08)
+        if legend := axes.get_legend():
+            legend.set_visible(effects["layer"].nunique() > 1)
             legend.set_bbox_to_anchor((0.5, -0.15 * len(columns)))  # the anchor is relative to a shorter axes
+    return None
+
+
+def _split_ablation(table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return a sweep's rows that have a coefficient, and those of its ablation."""
+    is_ablated = table.get("ablated", pd.Series("", table.index)) != ""
+    return table[~is_ablated], table[is_ablated]
+
+
+def _draw_ablation(axes: Axes, result: Result) -> None:
+    rows, metric = result.rows, format_metric(result)
+    axes.axline((rows["baseline"].mean(),) * 2, slope=1, color=GRAY, linewidth=1)
+    axes.scatter(rows["baseline"], rows["value"], color=COLORS[0], alpha=0.7, linewidths=0)
+    direction = escape_control_characters(result.summary["direction"], 30)
+    title = f"Ablation of {direction} at layer(s) {escape_control_characters(rows['ablated'].iloc[0], 30)}"
+    axes.set(title=f"{title}: a point for each prompt", xlabel=f"baseline {metric}", ylabel="ablated (gray: unchanged)")
 
 
 def draw_threshold(panel: SubFigure, result: Result) -> None:
@@ -148,7 +175,7 @@ def draw_controls(panel: SubFigure, result: Result) -> None:
         if len(rows := result.rows[result.rows["kind"] == kind]):
             axes.scatter(rows["cosine"], rows["value"], color=color, s=70 if kind == "direction" else 16, linewidths=0)
             entries.append((kind, {"color": color, "marker": "o"}))
-    axes.set(title=_format_title(result, "Controls"), xlabel="cosine with the direction", ylabel=_format_metric(result))
+    axes.set(title=_format_title(result, "Controls"), xlabel="cosine with the direction", ylabel=format_metric(result))
     add_legend_below(axes, entries)
 
 
@@ -161,7 +188,7 @@ def draw_swap(panel: SubFigure, result: Result) -> None:
 
 
 def draw_damping(panel: SubFigure, result: Result) -> None:
-    axes, column, label = panel.subplots(), "value", _format_metric(result)
+    axes, column, label = panel.subplots(), "value", format_metric(result)
     if "projection" in result.rows:
         column = "projection"
         label = f"final state's projection on {escape_control_characters(result.summary['direction'], 30)}"
@@ -175,7 +202,7 @@ def draw_heads(panel: SubFigure, result: Result) -> None:
     changes = rows["change"].to_numpy().reshape(-1, head_count)[:_MAX_BARS]
     limit = np.abs(changes).max() or 1
     image = axes.imshow(changes, cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto")
-    panel.colorbar(image, label=f"change in {_format_metric(result)}")
+    panel.colorbar(image, label=f"change in {format_metric(result)}")
     labels = rows["prompt"] if rows["layer"].nunique() == 1 else "L" + rows["layer"].astype(str) + ": " + rows["prompt"]
     set_tick_labels(axes.yaxis, labels.iloc[::head_count].head(_MAX_BARS), 44, fontsize=8)
     set_tick_labels(axes.xaxis, range(head_count), max_count=24)
@@ -212,7 +239,7 @@ def draw_dominance(panel: SubFigure, result: Result) -> None:
     axes, prompt = panel.subplots(), result.rows["prompt"].iloc[0]
     rows = result.rows[result.rows["prompt"] == prompt]
     table = rows.pivot_table("value", "layer", "later_layer")
-    panel.colorbar(axes.imshow(table, cmap="cividis", aspect="auto"), label=_format_metric(result))
+    panel.colorbar(axes.imshow(table, cmap="cividis", aspect="auto"), label=format_metric(result))
     earlier_wins = rows[rows["winner"] == "earlier"]
     x, y = table.columns.get_indexer(earlier_wins["later_layer"]), table.index.get_indexer(earlier_wins["layer"])
     axes.scatter(x, y, color="white", edgecolors="black", s=min(30, 6_000 / len(table) ** 2))

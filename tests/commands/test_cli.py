@@ -140,7 +140,7 @@ def test_import_accepts_one_or_several_layers(cli, tmp_path):
         ("inject boundary {store} --by group --between a z", "'a', 'b', 'c'"),
         ("inject sweep {store} --direction ab", "--prompt"),
         ("inject sweep {store} --direction ab --where group=none", "No prompt has"),
-        ("inject sweep {store} --direction ab --prompt x --target cat", "3 tokens ('c', 'a', 't')"),
+        ("inject distance {store} --above 0.5 --prompt x --target cat", "3 tokens ('c', 'a', 't')"),
         ("inject sweep {store} --direction ab --prompt x --metric prob", "needs --target"),
         ("inject sweep {store} --direction ab --prompt x --alphas 1;2", "0,20,30"),
         ("inject sweep {store} --direction ab --prompt x --layer 1 --read-at input", "no vector at layer 0"),

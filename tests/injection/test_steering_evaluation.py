@@ -159,9 +159,13 @@ def test_kl_prompts_replace_the_built_in_prompts(setup):
 
 def test_sweep_figure_shows_the_mean_its_interval_and_the_cost(setup):
     result = run_sweep(setup, against_column="wrong")
-    effects, (curves, means, costs) = pd.DataFrame(result.summary["each_alpha"]), result.plot().subfigs[0].axes
+    effects, (curves, means, accuracies, costs) = (
+        pd.DataFrame(result.summary["each_alpha"]),
+        result.plot().subfigs[0].axes,
+    )
     assert len(get_line_points(curves)) == 3 and "column right" in curves.get_ylabel()
     np.testing.assert_allclose(get_line_points(means)[0], effects[["alpha", "mean_change"]])
+    np.testing.assert_allclose(get_line_points(accuracies)[0], effects[["alpha", "accuracy"]])
     np.testing.assert_allclose(get_line_points(costs)[0], effects[["alpha", "kl"]])
     assert set(means.collections[0].get_paths()[0].vertices[:, 1]) == {*effects["low"], *effects["high"]}
 
@@ -183,13 +187,13 @@ def test_threshold_figures_name_the_metric_and_threshold(setup, method_name, opt
     [
         ({"table": QUESTIONS.assign(right=["a", "", " "])}, r"'right' has an empty answer for 2 .*'q1', 'q2'"),
         ({"table": QUESTIONS.assign(wrong=["a", None, "b"]), "against_column": "wrong"}, "'wrong' has an empty answer"),
-        ({"table": QUESTIONS.assign(wrong="6"), "against_column": "wrong"}, "'q0' has the same answer"),
+        ({"table": QUESTIONS.assign(wrong="6"), "against_column": "wrong"}, "'q0': .* the same tokens"),
         ({"table": QUESTIONS.assign(right="x" * 300)}, "exceed the model's context"),
         ({"target_column": "absent"}, "no column 'absent'"),
         ({"prompts": "x"}, "has no column 'right'"),
-        ({"metric": "kl"}, "prob, logit-diff, margin"),
+        ({"metric": "kl"}, "takes no `target_column`"),
         ({"metric": "logit-diff"}, "needs `against`"),
-        ({"target": "x"}, "Pass one of"),
+        ({"target": "x"}, "Pass either"),
         ({"target_column": None, "answer_prefix": " "}, "requires"),
         ({"kl": False, "kl_prompts": QUESTIONS}, "turned off"),
     ],

@@ -35,6 +35,7 @@ INJECTIONS = {
     "sweep": [
         f"{STEERING} --layer 2 --alphas 0,3 --kl",
         "--direction ab --layer 1 --alphas 0,3 --where group=a --target-column answer --against-column other",
+        "--direction ab --layer 1 --ablate --at span:text --target yes --no-kl",
     ],
     "threshold": [f"{STEERING} --layer 1,2 --below 0.01 --max-alpha 8 --step 4"],
     "controls": [f"{STEERING} --layer 2 --alpha 3 --below 0.01 --draws 2"],
@@ -48,6 +49,7 @@ INJECTIONS = {
     "generate": [
         "--push ab 1 3 --push ab 2 -3 --prompt 'It was' --metric digits --max-new-tokens 3",
         "--direction ab --layer 2 --alpha 3 --ablate --prompt x --max-new-tokens 3 --samples 2 --top-p 0.9",
+        "--direction ab --layer 2 --alpha 3 --prompt x --max-new-tokens 3 --match a --score ab",
     ],
     "interpolate": ["--pair a1 b1 --layer 2 --steps 3 --max-new-tokens 2"],
     "boundary": ["--by group --between a b --layer 1 --count 2 --steps 3"],

@@ -183,6 +183,17 @@ def _check_controls(axes, rows, summary):
     _assert_same_values(get_scatter_points(axes[0]), rows[["cosine", "value"]].dropna())
 
 
+def _check_generation(axes, rows, summary):
+    if "each_condition" not in summary:
+        return _assert_same_values(get_scatter_points(axes[0])[:, 0], rows["value"])
+    for effect_axes, effect in zip(axes, [name for name in ("match", "score") if name in rows], strict=True):
+        expected = np.array(
+            [[condition["fluency"], condition[effect]] for condition in summary["each_condition"]], float
+        )
+        _assert_same_values(get_line_points(effect_axes)[1:], expected[np.isfinite(expected).all(axis=1)])
+    return None
+
+
 def _check_damping(axes, rows, summary):
     _check_curves(axes, rows, summary, "projection" if "projection" in rows else "value")
 
@@ -249,6 +260,7 @@ _CHECKS = {
     "distance": _check_distance,
     "dominance": _check_dominance,
     "drift": _check_drift,
+    "generation": _check_generation,
     "heads": _check_heads,
     "interpolation": _check_interpolation,
     "layers": _check_layers,

@@ -66,6 +66,13 @@ class Scorer:
             return np.zeros(len(rows))
         return self._coding.encode(self._store.prompts[self._coding.column].iloc[rows])
 
+    def score_vectors(self, vectors: np.ndarray, prompts: pd.DataFrame) -> np.ndarray:
+        """Return the score of each of `vectors`, which are not stored. `prompts` has a row for each."""
+        codes = (
+            self._coding.encode(prompts[find_column(prompts.columns, self._coding.column)]) if self._coding else None
+        )
+        return self._score_block(vectors, np.zeros(len(vectors)) if codes is None else codes)["score"]
+
     def score_rows(self, rows: np.ndarray) -> pd.DataFrame:
         """Return `row`, `score` and the fit's other outputs for the ascending `rows`.
 

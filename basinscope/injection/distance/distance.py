@@ -227,7 +227,7 @@ class _DistanceSearch:
         def is_past_threshold(indices: np.ndarray, points: np.ndarray) -> np.ndarray:
             """Also record the value at each search's last crossing point, or without one, the nearest to the line."""
             edits = ([AddEdit(layers[i], point)] for i, point in zip(indices, points, strict=True))
-            new_values = trials.evaluate(zip(prompt_indices[indices], edits, strict=True))
+            new_values = trials.evaluate(zip(prompt_indices[indices], edits, strict=True)).values
             is_past = self.threshold.compute_signed_margin(new_values, baselines[indices]) > 0
             is_nearer = ~has_crossed[indices] & (signs[indices] * (new_values - values[indices]) > 0)
             values[indices] = np.where(is_past | is_nearer, new_values, values[indices])

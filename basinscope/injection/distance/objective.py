@@ -36,10 +36,13 @@ class Objective:
     @cached_property
     def logit_metrics(self) -> list[LogitMetric]:
         """One for each prompt."""
-        metric, metrics = self.trials.metric, self.trials.baselines.logit_metrics
+        metric, model = self.trials.metric, self.trials.prompts.session.model
+        # A gradient is taken through one request, so this raises for an answer of several tokens.
+        target_ids = resolve_token_ids(model, DIGITS if metric.name == "digits" else metric.parameters["target"])
+        resolve_token_ids(model, metric.parameters["against"])
+        metrics = [item.steps[0].logit_metric for item in self.trials.baselines.metrics]
         if self._is_probability:
-            texts = DIGITS if metric.name == "digits" else metric.parameters["target"]
-            return [_create_log_odds_metric(resolve_token_ids(self.trials.prompts.session.model, texts))] * len(metrics)
+            return [_create_log_odds_metric(target_ids)] * len(metrics)
         return list(map(_create_root_metric, metrics)) if self.is_flat_at_zero else metrics
 
     def transform_values(self, values: np.ndarray) -> np.ndarray:

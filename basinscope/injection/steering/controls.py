@@ -1,6 +1,7 @@
 """`inject controls`: the same coefficient along isotropic, shuffled-label and covariance-matched directions."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, Unpack
 
 import numpy as np
@@ -15,8 +16,9 @@ from basinscope.core.types import ReadLocation
 from basinscope.injection.metrics import MetricChoice, MetricSpec, MetricThreshold, TokenTexts
 from basinscope.injection.number_parsing import parse_number
 from basinscope.injection.session import InjectionSession, ModelOptions, document_injection
+from basinscope.injection.steering.context import omit_prompt_texts
 from basinscope.injection.steering.experiment import SteeringExperiment
-from basinscope.injection.steering.prompts import SteeringPrompts, Texts
+from basinscope.injection.steering.prompts import Texts
 from basinscope.prompts.selection import RowCondition
 from basinscope.prompts.table import PromptSource
 from basinscope.store.directions import DirectionSource, compute_unit_differences
@@ -28,12 +30,13 @@ from basinscope.store.schema.manifest import ActivationKey
 
 CONTROLS = Method(
     "controls",
-    version=3,
+    version=4,
     title="Controls",
     description="The same coefficient along isotropic, shuffled-label and covariance-matched directions.",
     report_order=220,
     plot="steering:draw_controls",
     command="inject controls STORE",
+    override_options=omit_prompt_texts,
 )
 
 _MAX_COVARIANCE_STATES = 10_000
@@ -53,10 +56,14 @@ def inject_controls(
     above: float | None = None,
     fraction: float | None = None,
     layer: LayerChoice | None = None,
+    at: str = "once",
     seed: int = 0,
     metric: MetricChoice | None = None,
     target: TokenTexts = None,
     against: TokenTexts = None,
+    target_column: str | None = None,
+    against_column: str | None = None,
+    answer_prefix: str | None = None,
     prompt_file: PromptSource | None = None,
     text_column: str | None = None,
     where: RowCondition | None = None,
@@ -80,8 +87,9 @@ def inject_controls(
     -------
     Result
         One row per layer, prompt and direction, with the columns `layer`, `prompt`, `kind` (direction, random,
-        shuffled or covariance), `draw`, `alpha`, `relative_alpha`, `cosine`, `value`, `baseline`, `change` and, if a
-        threshold is given, `crossed`. The summary's "each_control" has a p-value for each layer, prompt and kind.
+        shuffled or covariance), `draw`, `alpha`, `relative_alpha`, `cosine`, `value`, `baseline`, `change`, `crossed`
+        if a threshold is given, `id` and the prompt's other columns. The summary's "each_control" has a p-value for
+        each layer, prompt and kind. For several prompts, "mean_over_prompts" has one for the mean change.
 
     Examples
     --------
@@ -89,8 +97,10 @@ def inject_controls(
     """
     require_at_least("--draws", draws, 1)
     session = InjectionSession(store, **model_options)
-    inputs = SteeringPrompts(session, prompts, prompt_file, text_column, where, raw)
-    experiment = SteeringExperiment(inputs, MetricSpec(metric, target, against), read_at, relative)
+    spec = MetricSpec(metric, target, against, target_column, against_column, answer_prefix)
+    experiment = SteeringExperiment.from_options(
+        session, prompts, prompt_file, text_column, where, raw, spec, at, read_at, relative
+    )
     threshold, alpha = MetricThreshold(below, above, fraction), parse_number("--alpha", alpha)
     resolved, rng, trials = experiment.resolve_steered_direction(direction), create_rng(seed), experiment.trials
     unit_vectors, kinds = experiment.resolve_unit_vectors(resolved, layer), ["direction", *["random"] * draws]
@@ -120,7 +130,7 @@ def inject_controls(
         own_vectors = {layer: unit_vectors[layer].astype(float) for layer in vectors}
         rows["cosine"] = [vectors[row.layer][row.draw] @ own_vectors[row.layer] for row in rows.itertuples()]
         rows = trials.measure_rows(
-            rows, lambda row: [trials.create_edit(row.layer, row.alpha * vectors[row.layer][row.draw])]
+            rows, lambda row: [trials.create_edit(row.Index, row.layer, row.alpha * vectors[row.layer][row.draw])]
         )
         return rows.assign(draw=rows["draw"] + first_draw)
 
@@ -138,17 +148,18 @@ def inject_controls(
         if threshold:
             rows["crossed"] = threshold.compute_signed_margin(rows["value"].to_numpy(), rows["baseline"].to_numpy()) > 0
         groups = [group for _, group in rows.groupby(["layer", rows.index], sort=False)]
-        each_control = [
-            _summarize_controls(group.iloc[0], control_rows)
-            for group in groups
-            for _, control_rows in group.iloc[1:].groupby("kind", sort=False)
-        ]
-        return Result(CONTROLS.name, pd.concat(groups), {"draws": draws, "each_control": each_control, "notes": notes})
+        each_control = [entry for group in groups for entry in _summarize_controls(group)]
+        summary = {"draws": draws, "each_control": each_control, "notes": notes}
+        if len(trials.prompts.texts) > 1:
+            summary["mean_over_prompts"] = _summarize_mean_changes(rows)
+        return Result(CONTROLS.name, pd.concat(groups).assign(id=trials.prompts.table["id"]), summary)
 
     parameters = {"layer": list(unit_vectors), "alpha": alpha, "draws": draws, "shuffled": shuffled, "seed": seed}
-    parameters |= {"covariance": covariance, **vars(threshold)}
+    parameters |= {"at": trials.positions.at, "covariance": covariance, **vars(threshold)}
     checksums = list(map(session.store.get_array_checksum, stored_keys.values()))
-    return get_or_compute_result(CONTROLS, experiment.create_context(), parameters, compute, depends_on=checksums)
+    result = get_or_compute_result(CONTROLS, experiment.create_context(), parameters, compute, depends_on=checksums)
+    group_indices = (result.rows["kind"] == "direction").to_numpy().cumsum() - 1  # each group starts with that row
+    return trials.prompts.attach_columns(result, group_indices % len(trials.prompts.texts))
 
 
 def _sample_states(store: StoreReader, key: ActivationKey, rng: np.random.Generator) -> np.ndarray:
@@ -159,13 +170,20 @@ def _sample_states(store: StoreReader, key: ActivationKey, rng: np.random.Genera
     return states[~flag_outliers(store, key, rows, compute_norms(states))]
 
 
-def _summarize_controls(direction_row: pd.Series, control_rows: pd.DataFrame) -> dict[str, Any]:
-    summary = {**control_rows[["layer", "prompt", "kind"]].iloc[0], "direction_change": direction_row["change"]}
-    summary["median_size_of_change"] = control_rows["change"].abs().median()
-    summary["p_value"] = compute_control_p_value(direction_row["change"], control_rows["change"].to_numpy())
-    if "crossed" in control_rows:
-        summary["crossed"] = control_rows["crossed"].sum()
-    return summary
+def _summarize_controls(rows: pd.DataFrame) -> Iterator[dict[str, Any]]:
+    """Compare the first of `rows`, which is the direction's, with each kind of the others."""
+    change = rows["change"].iloc[0]
+    for _, control_rows in rows.iloc[1:].groupby("kind", sort=False):
+        summary = {**control_rows.filter(["layer", "prompt", "kind"]).iloc[0], "direction_change": change}
+        summary["median_size_of_change"] = control_rows["change"].abs().median()
+        summary["p_value"] = compute_control_p_value(change, control_rows["change"].to_numpy())
+        yield summary | ({"crossed": control_rows["crossed"].sum()} if "crossed" in control_rows else {})
+
+
+def _summarize_mean_changes(rows: pd.DataFrame) -> list[dict[str, Any]]:
+    """Every prompt gets the same control directions, so each direction has a mean change over the prompts."""
+    means = rows.groupby(["layer", "draw", "kind"], as_index=False)["change"].mean()
+    return [entry for _, layer_means in means.groupby("layer") for entry in _summarize_controls(layer_means)]
 
 
 def sample_shuffled_directions(

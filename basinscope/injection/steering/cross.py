@@ -106,7 +106,7 @@ def inject_cross(
         vectors = {n: np.vstack([*unit_vectors[n], control_vectors]) for n in layers}
 
         def create_edits(row: Any) -> list[Edit]:
-            return [trials.create_edit(row.layer, row.alpha * vectors[row.layer][row.pushed])]
+            return [trials.create_edit(row.Index, row.layer, row.alpha * vectors[row.layer][row.pushed])]
 
         grid = trials.add_coefficients(trials.build_grid(layers, pushed=range(count + draws), alpha=[alpha]))
         requests = [

@@ -9,6 +9,7 @@ from basinscope.core.result import Result
 from basinscope.core.types import ReadLocation
 from basinscope.injection.metrics import MetricChoice, MetricSpec, TokenTexts
 from basinscope.injection.number_parsing import Numbers, parse_numbers
+from basinscope.injection.prompt_metrics import PromptMetric
 from basinscope.injection.session import InjectionSession, ModelOptions, document_injection
 from basinscope.injection.steering.experiment import SteeringExperiment
 from basinscope.injection.steering.prompts import SteeringPrompts, Texts
@@ -92,7 +93,8 @@ def inject_damp(
         rows = trials.measure_rows(trials.build_grid(blocks[:1], factor=scales), lambda row: edits[row.factor])
         if vector is not None:
             row_trials = ((row.Index, edits[row.factor]) for row in rows.itertuples())
-            rows["projection"] = trials.evaluate(row_trials, metric=create_projection_metric(vector))
+            projection = PromptMetric.from_logit_metric(create_projection_metric(vector))
+            rows["projection"] = trials.evaluate(row_trials, metric=projection).values
         return Result(DAMPING.name, rows, {"blocks": format_layers(blocks), "direction_layer": direction_layer})
 
     parameters = {"layer": blocks, "factors": scales, "direction_layer": direction_layer}

@@ -87,7 +87,7 @@ def inject_dominance(
 
     def create_edits(prompt_index: int, layer: int, sign: int) -> list[Edit]:
         coefficient = sign * trials.get_absolute_coefficient(prompt_index, layer, alpha)
-        return [trials.create_edit(layer, coefficient * vectors[layer])]
+        return [trials.create_edit(prompt_index, layer, coefficient * vectors[layer])]
 
     def create_pair_edits(row: Any) -> list[Edit]:
         return create_edits(row.Index, row.layer, 1) + create_edits(row.Index, row.later_layer, -1)

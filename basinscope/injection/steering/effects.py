@@ -1,13 +1,7 @@
-"""The summary of a sweep: the mean effect of each coefficient, and its cost on unrelated prompts."""
-
-from collections.abc import Mapping, Sequence
+"""The summary of an intervention over prompts: its mean effect, its accuracy and its cost on unrelated prompts."""
 
 import numpy as np
 import pandas as pd
-
-from basinscope.injection.metrics import MetricSpec
-from basinscope.injection.steering.prompts import SteeringPrompts
-from basinscope.injection.steering.trials import TrialRunner
 
 UNRELATED_PROMPTS = (
     "Water boils at about",
@@ -22,28 +16,28 @@ UNRELATED_PROMPTS = (
 """The default prompts of the KL divergence. They are model-written, and short, since each runs at every coefficient."""
 
 
-def summarize_changes(changes: np.ndarray, coefficients: np.ndarray) -> pd.DataFrame:
-    """Summarize `changes` of shape `[trials, prompts]`, where each row has the coefficient in `coefficients`.
+def estimate_means(values: pd.DataFrame) -> pd.DataFrame:
+    """Return each row's `mean`, and Student's 95% interval from `low` to `high`, which is NaN for one value.
 
-    `low` and `high` bound Student's 95% interval for the mean, and are NaN for one prompt. `wrong_way` is the fraction
-    of changes whose sign is opposite to the coefficient's, and is NaN if that is 0.
+    `values` has a column for each prompt. Missing values are skipped.
     """
     from scipy.special import stdtrit
 
+    means, margins = values.mean(axis=1), stdtrit(values.count(axis=1) - 1, 0.975) * values.sem(axis=1)
+    return pd.DataFrame({"mean": means, "low": means - margins, "high": means + margins})
+
+
+def summarize_changes(changes: np.ndarray, coefficients: np.ndarray) -> pd.DataFrame:
+    """Summarize `changes` of shape `[conditions, prompts]`. `coefficients` has NaN for an ablation.
+
+    `wrong_way` is the fraction of changes whose sign is opposite to the coefficient's, and is NaN if that has none.
+    """
     changes = np.where(coefficients[:, None], changes, 0)  # at 0, a measured change is rounding error
-    prompt_count, means, margins = changes.shape[1], changes.mean(axis=1), np.full(len(changes), np.nan)
-    if prompt_count > 1:
-        margins = stdtrit(prompt_count - 1, 0.975) * changes.std(axis=1, ddof=1) / np.sqrt(prompt_count)
-    wrong_way = np.where(coefficients, (changes * coefficients[:, None] < 0).mean(axis=1), np.nan)
-    return pd.DataFrame({"mean_change": means, "low": means - margins, "high": means + margins, "wrong_way": wrong_way})
+    wrong_way = np.where(np.abs(coefficients) > 0, (changes * coefficients[:, None] < 0).mean(axis=1), np.nan)
+    return estimate_means(pd.DataFrame(changes)).rename(columns={"mean": "mean_change"}).assign(wrong_way=wrong_way)
 
 
-def measure_divergences(
-    trials: TrialRunner, prompts: SteeringPrompts, vectors: Mapping[int, np.ndarray], coefficients: Sequence[float]
-) -> np.ndarray:
-    """Steer `prompts` as `trials` does. Return the mean KL(baseline ‖ steered) for each layer and coefficient."""
-    kl_trials = TrialRunner(prompts, MetricSpec("kl", None, None), trials.relative, trials.at, trials.component)
-    rows = kl_trials.add_coefficients(kl_trials.build_grid(vectors, alpha=coefficients))
-    rows = kl_trials.measure_rows(rows, lambda row: [kl_trials.create_edit(row.layer, row.alpha * vectors[row.layer])])
-    divergences = rows["value"].to_numpy().reshape(len(vectors), -1, len(coefficients)).mean(axis=1)
-    return np.where(coefficients, divergences, 0).ravel()  # at 0, the measured value is rounding error
+def summarize_accuracy(correct: np.ndarray, baseline_correct: np.ndarray, coefficients: np.ndarray) -> pd.DataFrame:
+    """`correct` has the shape `[conditions, prompts]`. `flip_rate` counts changes in either direction."""
+    correct = np.where(coefficients[:, None], correct, baseline_correct)  # at 0, only rounding can flip a tie
+    return pd.DataFrame({"accuracy": correct.mean(axis=1), "flip_rate": (correct != baseline_correct).mean(axis=1)})

@@ -8,12 +8,16 @@ from basinscope.core.errors import InputError
 from basinscope.core.layers import EMBED, Layer, LayerChoice, Site, parse_layers
 from basinscope.core.types import ReadLocation
 from basinscope.injection.metrics import MetricSpec
-from basinscope.injection.steering.answers import AnswerMetric, AnswerTrialRunner
+from basinscope.injection.session import InjectionSession
 from basinscope.injection.steering.context import SteeringContext
-from basinscope.injection.steering.prompts import SteeringPrompts
-from basinscope.injection.steering.trials import SteeredPositions, TrialRunner
+from basinscope.injection.steering.positions import parse_positions
+from basinscope.injection.steering.prompts import SteeringPrompts, Texts
+from basinscope.injection.steering.trials import TrialRunner
+from basinscope.prompts.selection import RowCondition
+from basinscope.prompts.table import PromptSource
 from basinscope.store.directions import Direction, DirectionSource, find_direction
 from basinscope.store.schema.manifest import ActivationKey
+from basinscope.store.schema.token_choices import get_span_column
 
 
 class SteeringExperiment:
@@ -25,17 +29,35 @@ class SteeringExperiment:
         metric: MetricSpec,
         read_at: ReadLocation,
         relative: bool,
-        at: SteeredPositions = "once",
+        at: str = "once",
     ) -> None:
         if read_at not in get_args(ReadLocation):
             raise InputError(f"--read-at must be output or input, not {read_at!r}.")
-        self.trials: TrialRunner = (
-            AnswerTrialRunner(prompts, metric, relative, at)
-            if isinstance(metric, AnswerMetric)
-            else TrialRunner(prompts, metric, relative, at)
-        )
+        self.trials = TrialRunner.create(prompts, metric, relative, at)
         self.store, self._read_at = prompts.session.store, read_at
         self._directions, self.notes, self._steered_layers = list[Direction](), list(prompts.notes), set[Layer]()
+
+    @classmethod
+    def from_options(
+        cls,
+        session: InjectionSession,
+        texts: Texts,
+        prompt_file: PromptSource | None,
+        text_column: str | None,
+        where: RowCondition | None,
+        raw: bool,
+        metric: MetricSpec,
+        at: str,
+        read_at: ReadLocation,
+        relative: bool,
+    ) -> SteeringExperiment:
+        """If the metric or `at` names a column, the prompts default to all of the store's."""
+        span_column = get_span_column(at := parse_positions(at))
+        reads_columns = bool(metric.columns or span_column)
+        prompts = SteeringPrompts(session, texts, prompt_file, text_column, where, raw, default_to_store=reads_columns)
+        if span_column:
+            prompts.require_columns(span_column)
+        return cls(prompts, metric, read_at, relative, at)
 
     def resolve_direction(self, source: DirectionSource, site: Site | None = "resid") -> Direction:
         """Raise unless the direction has the coordinates of `site`. None accepts any site."""
@@ -79,6 +101,17 @@ class SteeringExperiment:
     def resolve_unit_vectors(self, direction: Direction, choice: LayerChoice | None) -> dict[int, np.ndarray]:
         """Return the direction's unit vector for each block that `choice` selects."""
         return {layer: self.get_unit_vector(direction, layer) for layer in self.resolve_layers(choice, direction)}
+
+    def resolve_shared_vectors(
+        self, direction: Direction, choice: LayerChoice | None, direction_layer: int | None
+    ) -> dict[int, np.ndarray]:
+        """Like `resolve_unit_vectors`, but every block gets the vector of `direction_layer`, unless that is None."""
+        if direction_layer is None:
+            return self.resolve_unit_vectors(direction, choice)
+        direction.require_site("resid")  # a vector of one layer's heads has no meaning in another layer's
+        (source_layer,) = self.resolve_layers(direction_layer, direction, option="--direction-layer")
+        layers = self.resolve_layers(source_layer if choice is None else choice)
+        return dict.fromkeys(layers, self.get_unit_vector(direction, source_layer))
 
     def get_unit_vector(self, direction: Direction, layer: int) -> np.ndarray:
         return direction.get_unit_vector(self._get_source_layer(layer))

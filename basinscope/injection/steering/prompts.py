@@ -40,6 +40,7 @@ class SteeringPrompts:
         """`default_to_store` selects every stored prompt if no other argument gives one."""
         self.session, self.raw, self.conditions, store = session, raw, parse_conditions(where), session.store
         self.texts, self.notes = to_text_list(texts), list[str]()
+        self.source_parameters = {"prompt_file": list_file_names(prompt_file), "text_column": text_column}
         self.contents: list[Any] = list(self.texts)
         """The text or the chat messages of each prompt that must be tokenized."""
         self.stored_rows: list[int] = []
@@ -123,9 +124,13 @@ class SteeringPrompts:
         """Together with the store's options and tokens, this determines `token_ids`."""
         return [self.contents, self.stored_rows, [[item.system, item.chat_options] for item in self.formats]]
 
-    def find_field(self, name: str) -> Field:
+    def require_columns(self, name: str) -> None:
+        """Raise if a prompt was given as an argument, and so lacks the column `name`."""
         if self._argument_count:
             raise InputError(f"--prompt has no column {name!r}. Pass --prompts FILE, or select rows with --where.")
+
+    def find_field(self, name: str) -> Field:
+        self.require_columns(name)
         return find_field(list(self.table), name)
 
     def attach_columns(self, result: Result, prompt_indices: np.ndarray) -> Result:

@@ -19,12 +19,11 @@ from basinscope.core.types import ReadLocation
 from basinscope.injection.metrics import MetricChoice, MetricSpec, MetricThreshold, TokenTexts
 from basinscope.injection.root_finding import find_first_crossings
 from basinscope.injection.session import InjectionSession, ModelOptions, document_injection
+from basinscope.injection.steering.context import omit_prompt_texts
 from basinscope.injection.steering.experiment import SteeringExperiment
-from basinscope.injection.steering.prompts import SteeringPrompts, Texts
+from basinscope.injection.steering.prompts import Texts
 from basinscope.injection.steering.trials import TrialRunner
-from basinscope.model.edits import (
-    Edit,
-)
+from basinscope.model.edits import Edit
 from basinscope.prompts.selection import RowCondition
 from basinscope.prompts.table import PromptSource
 from basinscope.store.directions import DirectionSource, compute_unit_differences
@@ -33,12 +32,13 @@ from basinscope.store.result_cache import get_or_compute_result
 
 THRESHOLD = Method(
     "threshold",
-    version=2,
+    version=3,
     title="Thresholds and depth",
     description="The smallest steering coefficient at which the metric crosses its threshold.",
     report_order=210,
     plot="steering:draw_threshold",
     command="inject threshold STORE",
+    override_options=omit_prompt_texts,
 )
 
 _STEPS_PER_NORM = 16
@@ -61,11 +61,15 @@ def inject_threshold(
     max_alpha: float | None = None,
     step: float | None = None,
     layer: LayerChoice | None = None,
+    at: str = "once",
     draws: int = 0,
     seed: int = 0,
     metric: MetricChoice | None = None,
     target: TokenTexts = None,
     against: TokenTexts = None,
+    target_column: str | None = None,
+    against_column: str | None = None,
+    answer_prefix: str | None = None,
     prompt_file: PromptSource | None = None,
     text_column: str | None = None,
     where: RowCondition | None = None,
@@ -85,8 +89,8 @@ def inject_threshold(
     -------
     Result
         One row per layer and prompt, with the columns `layer`, `prompt`, `alpha`, `status` (crossed, already or
-        never), `relative_alpha`, `applied_alpha`, `baseline`, `line` (the metric's threshold) and `max_alpha`.
-        With `draws`, the interval is in `low` and `high`.
+        never), `relative_alpha`, `applied_alpha`, `baseline`, `line` (the metric's threshold), `max_alpha`, `id`
+        and the prompt's other columns. With `draws`, the interval is in `low` and `high`.
 
     Examples
     --------
@@ -94,8 +98,10 @@ def inject_threshold(
     """
     require_at_least("--draws", draws, 0)
     session = InjectionSession(store, **model_options)
-    inputs = SteeringPrompts(session, prompts, prompt_file, text_column, where, raw)
-    experiment = SteeringExperiment(inputs, MetricSpec(metric, target, against), read_at, relative)
+    spec = MetricSpec(metric, target, against, target_column, against_column, answer_prefix)
+    experiment = SteeringExperiment.from_options(
+        session, prompts, prompt_file, text_column, where, raw, spec, at, read_at, relative
+    )
     search = ThresholdSearch(experiment.trials, MetricThreshold(below, above, fraction), reverse, max_alpha, step)
     resolved, rng, trials = experiment.resolve_steered_direction(direction), create_rng(seed), experiment.trials
     vectors = experiment.resolve_unit_vectors(resolved, layer)
@@ -114,10 +120,12 @@ def inject_threshold(
             low = np.quantile(alphas, 0.025, axis=1, method="lower")
             high = np.quantile(alphas, 0.975, axis=1, method="higher")
             rows["low"], rows["high"] = np.where(np.isfinite([low, high]), [low, high], np.nan)
+        rows["id"] = trials.prompts.table["id"]
         return Result(THRESHOLD.name, rows, count_statuses(rows) | _summarize_coefficients(rows))
 
-    parameters = {"layer": list(vectors), **search.parameters, "draws": draws, "seed": seed}
-    return get_or_compute_result(THRESHOLD, experiment.create_context(), parameters, compute)
+    parameters = {"layer": list(vectors), "at": trials.positions.at, **search.parameters, "draws": draws, "seed": seed}
+    result = get_or_compute_result(THRESHOLD, experiment.create_context(), parameters, compute)
+    return trials.prompts.attach_columns(result, trials.build_grid(vectors).index.to_numpy())
 
 
 def _bootstrap_direction(groups: list[np.ndarray], sample_count: int, rng: np.random.Generator) -> np.ndarray:
@@ -170,7 +178,7 @@ class ThresholdSearch:
         """Search each row of a grid. A row's `fixed_edits` apply to all its trials, including its baseline."""
         trials, baselines = self.trials, self.trials.baselines.values[rows.index]
         if fixed_edits:
-            baselines = trials.evaluate(zip(rows.index, fixed_edits, strict=True))
+            baselines = trials.evaluate(zip(rows.index, fixed_edits, strict=True)).values
         row_vectors = [unit_vectors[layer] for layer in rows["layer"]]
         alphas, max_alphas = self.find_crossings(rows, row_vectors, baselines, fixed_edits or [()] * len(rows))
         baseline_exceeds_threshold = self.threshold.compute_signed_margin(baselines, baselines) > 0
@@ -195,11 +203,14 @@ class ThresholdSearch:
             trials = (
                 (
                     prompt_indices[i],
-                    [*fixed_edits[i], self.trials.create_edit(layers[i], sign * alpha * row_vectors[i])],
+                    [
+                        *fixed_edits[i],
+                        self.trials.create_edit(prompt_indices[i], layers[i], sign * alpha * row_vectors[i]),
+                    ],
                 )
                 for i, alpha in zip(row_indices, alphas, strict=True)
             )
-            return self.threshold.compute_signed_margin(self.trials.evaluate(trials), baselines[row_indices])
+            return self.threshold.compute_signed_margin(self.trials.evaluate(trials).values, baselines[row_indices])
 
         grids = list(map(self._build_alpha_grid, prompt_indices, layers, strict=True))
         initial_margins = self.threshold.compute_signed_margin(baselines, baselines)

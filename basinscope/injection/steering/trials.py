@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import batched
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,51 +13,48 @@ from basinscope.core.errors import InputError
 from basinscope.core.hook_point import Component
 from basinscope.core.progress import track_progress
 from basinscope.injection.metrics import MetricSpec
+from basinscope.injection.prompt_metrics import Measurements, PromptMetric, measure_trials
+from basinscope.injection.steering.answers import PromptAnswers
 from basinscope.injection.steering.baselines import Baselines, get_baselines
+from basinscope.injection.steering.positions import SteeredPositions
 from basinscope.injection.steering.prompts import SteeringPrompts
-from basinscope.model.edits import AddEdit, Edit
-from basinscope.model.requests import LogitMetric, Request
+from basinscope.model.edits import Edit
 
 Trial = tuple[int, Sequence[Edit]]
 """A prompt's index, and the edits to run it with."""
 
-SteeredPositions = Literal["onward", "once", "newest", "all"]
-
-_EDIT_POSITIONS: dict[str, dict[str, Any]] = {
-    "onward": {"onward": True},
-    "once": {},
-    "newest": {"newest": True},
-    "all": {"onward": True, "position": 0},
-}
-_TRIALS_PER_BATCH = 4_096
 _MAX_TRIALS = 10_000_000
 
 
 @dataclass
 class TrialRunner:
-    prompts: SteeringPrompts
+    positions: SteeredPositions
     metric: MetricSpec
+    answers: PromptAnswers
     relative: bool
     """Whether coefficients are given as fractions of the steered activation's norm."""
-    at: SteeredPositions = "once"
     component: Component = "block"
     """The activation that is steered, and whose states and norms are in `baselines`."""
 
-    def __post_init__(self) -> None:
-        if self.at not in _EDIT_POSITIONS:
-            raise InputError(f"--at must be one of {', '.join(_EDIT_POSITIONS)}, not {self.at!r}.")
+    @classmethod
+    def create(cls, prompts: SteeringPrompts, metric: MetricSpec, relative: bool, at: str) -> TrialRunner:
+        return cls(SteeredPositions(prompts, at), metric, PromptAnswers(prompts, metric), relative)
+
+    @property
+    def prompts(self) -> SteeringPrompts:
+        return self.positions.prompts
 
     @cached_property
     def baselines(self) -> Baselines:
-        return get_baselines(self.prompts, self.metric, self.component)
+        return get_baselines(self.positions, self.metric, self.answers, self.component)
 
-    def create_edit(self, layer: int, vector: np.ndarray) -> Edit:
-        """Return the edit that adds `vector` to `component` of block `layer`, at the positions `at`."""
-        return AddEdit(layer, vector, component=self.component, **_EDIT_POSITIONS[self.at])
+    def create_edit(self, prompt_index: int, layer: int, vector: np.ndarray) -> Edit:
+        """Return the edit that adds `vector` to `component` of block `layer`, at the prompt's steered positions."""
+        return self.positions.get_addition_positions(prompt_index).create_addition(layer, vector, self.component)
 
     def check_inputs(self) -> object:
-        """Tokenize the metric's targets and the prompts, which raises for an invalid one. It needs no weights."""
-        return self.metric.create_logit_metric(self.prompts.session.model), self.prompts.token_ids
+        """Tokenize the prompts and the answers, which raises for an invalid one before the weights are loaded."""
+        return self.positions.ranges, self.answers.metrics
 
     def build_grid(self, layers: Iterable[int], **factors: Sequence[Any]) -> pd.DataFrame:
         """Return one row for each layer, prompt and combination of `factors`, indexed by the prompt's index."""
@@ -88,21 +84,25 @@ class TrialRunner:
                 coefficients[index] = (model.round_to_dtype(state + row.alpha * vector) - state) @ vector
         return coefficients
 
-    def evaluate(self, trials: Iterable[Trial], trial_count: int = 0, metric: LogitMetric | None = None) -> np.ndarray:
-        """Return each trial's value of `metric`, by default the experiment's. `trial_count` enables a progress bar."""
-        token_ids, metrics = self.prompts.token_ids, self.baselines.logit_metrics
-        requests = (Request(token_ids[index], edits, metric=metric or metrics[index]) for index, edits in trials)
-        return self._run_requests(requests, trial_count)
+    def evaluate(
+        self, trials: Iterable[Trial], trial_count: int = 0, metric: PromptMetric | None = None
+    ) -> Measurements:
+        """Measure each trial with `metric`, by default the experiment's. `trial_count` enables a progress bar."""
+        session, token_ids, metrics = self.prompts.session, self.prompts.token_ids, self.baselines.metrics
+        items = ((metric or metrics[index], token_ids[index], edits) for index, edits in trials)
+        with track_progress("Steering", trial_count, session.show_progress) as progress_callback:
+            return measure_trials(session, items, progress_callback)
 
-    def _run_requests(self, requests: Iterable[Request], request_count: int) -> np.ndarray:
-        session, values = self.prompts.session, list[np.ndarray]()
-        with track_progress("Steering", request_count, session.show_progress) as progress_callback:
-            for batch in batched(requests, _TRIALS_PER_BATCH, strict=False):
-                values += [response.value for response in session.model.engine.run(batch, progress_callback)]
-        return self.metric.check_values(values)
+    def measure_rows(
+        self, rows: pd.DataFrame, create_edits: Callable[[Any], Sequence[Edit]], *, with_correct: bool = False
+    ) -> pd.DataFrame:
+        """Return a grid's `rows` with the columns `value`, `baseline` and `change`, under each row's edits.
 
-    def measure_rows(self, rows: pd.DataFrame, create_edits: Callable[[Any], Sequence[Edit]]) -> pd.DataFrame:
-        """Return a grid's `rows` with the columns `value`, `baseline` and `change`, under each row's edits."""
-        values = self.evaluate(((row.Index, create_edits(row)) for row in rows.itertuples()), len(rows))
+        `with_correct` adds `correct` and `baseline_correct`, if the metric has a target.
+        """
+        values, correct = self.evaluate(((row.Index, create_edits(row)) for row in rows.itertuples()), len(rows))
         baselines = self.baselines.values[rows.index]
-        return rows.assign(value=values, baseline=baselines, change=values - baselines)
+        rows = rows.assign(value=values, baseline=baselines, change=values - baselines)
+        if not with_correct or np.isnan(correct).any():
+            return rows
+        return rows.assign(correct=correct > 0, baseline_correct=self.baselines.correct[rows.index] > 0)

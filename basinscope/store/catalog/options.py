@@ -46,5 +46,10 @@ def list_read_directions(parameters: Mapping[str, Any]) -> list[str]:
     return [*_iterate_strings(parameters.get("direction")), *(parameters.get("fingerprints") or ())]
 
 
+def list_read_fits(parameters: Mapping[str, Any]) -> list[str]:
+    """The names of the probes, directions, clusters and files that a result scores with."""
+    return [*_iterate_strings(parameters.get("using")), *_iterate_strings(parameters.get("score"))]
+
+
 def _iterate_strings(value: object) -> Iterator[str]:
     return (item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str))

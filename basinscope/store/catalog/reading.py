@@ -29,7 +29,7 @@ from basinscope.store.catalog.items import (
     compute_direction_fingerprint,
 )
 from basinscope.store.catalog.layers import ItemLayer
-from basinscope.store.catalog.options import list_read_columns, list_read_directions
+from basinscope.store.catalog.options import list_read_columns, list_read_directions, list_read_fits
 from basinscope.store.catalog.storage import CatalogStorage
 from basinscope.store.schema.checksums import compute_checksum
 from basinscope.store.schema.manifest import ActivationKey
@@ -159,7 +159,7 @@ class CatalogReader:
         used = {name: value for name, value in parameters.items() if name not in unused_parameters}
         columns = [*implicit_columns, *self.list_read_columns(used)]
         directions = [name for name in list_read_directions(used) if name in self._list_names("direction")]
-        fits = [used["using"]] if "using" in used and not used.get("from_store") else []
+        fits = [] if used.get("from_store") else list_read_fits(used)
         return Origin(
             method=method,
             parameters=parameters,

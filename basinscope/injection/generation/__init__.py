@@ -1,0 +1,1 @@
+"""`inject generate`: decoding under steering, and the measures of its text."""
