@@ -27,6 +27,7 @@ from .core.errors import InputError as InputError
 from .core.result import Result as Result
 from .injection.ablate import inject_ablate as inject_ablate
 from .injection.distance.distance import inject_distance as inject_distance
+from .injection.generation.generate import inject_generate as inject_generate
 from .injection.interpolation.boundary import inject_boundary as inject_boundary
 from .injection.interpolation.boundary_features import inject_alignment as inject_alignment
 from .injection.interpolation.boundary_features import inject_walls as inject_walls
@@ -41,7 +42,6 @@ from .injection.steering.controls import inject_controls as inject_controls
 from .injection.steering.cross import inject_cross as inject_cross
 from .injection.steering.damp import inject_damp as inject_damp
 from .injection.steering.dominance import inject_dominance as inject_dominance
-from .injection.steering.generate import inject_generate as inject_generate
 from .injection.steering.swap import inject_swap as inject_swap
 from .injection.steering.sweep import inject_sweep as inject_sweep
 from .injection.steering.temperature import inject_temperature as inject_temperature

@@ -10,7 +10,6 @@ import numpy as np
 from basinscope.core.errors import InputError, format_choices
 from basinscope.core.types import MetricName
 from basinscope.injection.prompt_metrics import Answer, PromptMetric, create_answer_metric
-from basinscope.model.requests import LogitMetric
 
 if TYPE_CHECKING:
     from basinscope.model.loading import Model
@@ -104,28 +103,6 @@ class MetricSpec:
     def is_cacheable(self) -> bool:
         """False for a Python function, whose behavior no cache key can capture."""
         return isinstance(self.choice, str)
-
-    def create_logit_metric(self, model: Model) -> LogitMetric | None:
-        """Return None for `kl`, which depends on each prompt's baseline logits."""
-        from basinscope.model import logit_metrics
-
-        if not isinstance(self.choice, str):
-            return logit_metrics.create_custom_metric(self.choice)
-        target_ids = resolve_token_ids(model, DIGITS if self.name == "digits" else self._target)
-        match self.choice:
-            case "digits" | "prob":
-                return logit_metrics.create_probability_metric(target_ids)
-            case "logit-diff":
-                return logit_metrics.create_logit_difference_metric(target_ids, resolve_token_ids(model, self._against))
-            case "margin":
-                return logit_metrics.create_margin_metric(target_ids)
-        return None
-
-    def check_values(self, values: Sequence[np.ndarray]) -> np.ndarray:
-        """Return the metric's `values` as float64, or raise if one is not finite."""
-        if not np.isfinite(array := np.array(values, dtype=np.float64)).all():
-            raise InputError(f"The metric {self.name} returned NaN or infinity. Use one that is finite for all logits.")
-        return array
 
 
 def _tokenize_texts(model: Model, texts: Sequence[str]) -> list[tuple[int, ...]]:

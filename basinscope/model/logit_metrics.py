@@ -9,10 +9,6 @@ from basinscope.model.requests import LogitMetric
 from basinscope.model.transfer import copy_to_device
 
 
-def create_probability_metric(tokens: Sequence[int]) -> LogitMetric:
-    return lambda logits, _: logits.softmax(1)[:, tokens].sum(1).clamp(max=1)
-
-
 def create_log_probability_metric(tokens: Sequence[int]) -> LogitMetric:
     return lambda logits, _: (logits[:, tokens].logsumexp(1) - logits.logsumexp(1)).clamp(max=0)
 

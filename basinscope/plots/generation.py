@@ -34,18 +34,22 @@ def draw_generation(panel: SubFigure, result: Result) -> None:
     labels = {"match": "fraction that matches “{}”", "score": "score of {}"}
     effects = [name for name in labels if name in table]
     for axes, effect in zip(panel.subplots(1, len(effects), squeeze=False)[0], effects, strict=True):
-        _draw_tradeoff(axes, table, effect, "α ÷ norm" if parameters["relative"] else "α")
+        _draw_tradeoff(axes, table, effect)
         axes.set_ylabel(labels[effect].format(escape_control_characters(parameters[effect], 24)))
         if (limit := result.summary.get("min_fluency")) is not None and (table["fluency"] < limit).any():
             axes.axvline(limit, color=GRAY, linestyle=":", linewidth=1)
     kinds = [(kind, style) for kind, style in _POINT_STYLES.items() if kind in table["kind"].to_numpy()]
     add_legend_below(panel.axes[0], kinds)
     direction = escape_control_characters(result.summary["direction"], 30)
-    panel.suptitle(f"Effect against fluency: {direction}, with 95% intervals over prompts", x=0.01, ha="left")
+    title = f"Effect against fluency: {direction}"
+    if (alpha := result.summary.get("suggested_alpha")) is not None:
+        title += f", suggested α = {alpha:.3g}"
+    unit = "α ÷ norm" if parameters["relative"] else "α"
+    panel.suptitle(f"{title}. Labels are {unit}, and bars 95% intervals over prompts.", x=0.01, ha="left")
     return None
 
 
-def _draw_tradeoff(axes: Axes, table: pd.DataFrame, effect: str, alpha_name: str) -> None:
+def _draw_tradeoff(axes: Axes, table: pd.DataFrame, effect: str) -> None:
     table = table.astype({f"{name}{suffix}": float for name in ("fluency", effect) for suffix in ("", "_low", "_high")})
     has_coefficient = table["coefficient"].notna() & ~table["coefficient"].duplicated(keep=False)
     path = table[has_coefficient].sort_values("coefficient")
@@ -55,7 +59,7 @@ def _draw_tradeoff(axes: Axes, table: pd.DataFrame, effect: str, alpha_name: str
         axes.hlines(y, row["fluency_low"], row["fluency_high"], color=style["color"], alpha=0.35, linewidth=1)
         axes.vlines(x, row[f"{effect}_low"], row[f"{effect}_high"], color=style["color"], alpha=0.35, linewidth=1)
         axes.plot(x, y, linestyle="", **style)
-        label = f"{alpha_name} = {row['coefficient']:g}" if has_coefficient[index] else row["pushes"]
+        label = f"{row['coefficient']:g}" if has_coefficient[index] else row["pushes"]
         if row["repetition"] >= 0.1:
             label += f"\n{row['repetition']:.0%} repeats"
         text = "\n".join(escape_control_characters(line, 30) for line in label.rsplit("\n", 1))

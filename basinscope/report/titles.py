@@ -24,6 +24,8 @@ _PHRASES = {
     "above": "above {}",
     "fraction": "past {} × its baseline",
     "alpha": "α {}",
+    "match": "matching {}",
+    "score": "scored by {}",
     "ids": "prompts {}",
     "between": "between {}",
     "train": "trained on {}",

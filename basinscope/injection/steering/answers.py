@@ -3,30 +3,34 @@
 import operator
 from functools import cached_property
 
+import pandas as pd
+
 from basinscope.core.errors import InputError, format_choices
 from basinscope.injection.metrics import MetricSpec
 from basinscope.injection.prompt_metrics import PromptMetric
 from basinscope.injection.steering.prompts import SteeringPrompts
 from basinscope.model.answers import AnswerQuery, TokenizedAnswers, tokenize_answers
-from basinscope.prompts.fields import read_answer
+from basinscope.prompts.fields import Field, read_answer
+
+
+def read_answer_column(table: pd.DataFrame, field: Field) -> list[str]:
+    """Return each row's answer. An empty one is an error that names its prompt."""
+    cells = zip(table["id"], table[field.column].fillna(""), strict=True)
+    answers = [read_answer({field.column: cell}, field, f"Prompt {prompt_id!r}") for prompt_id, cell in cells]
+    if len(empty_ids := table["id"][[not answer.strip(" ") for answer in answers]]):
+        raise InputError(
+            f"Column {field.name!r} has an empty answer for {len(empty_ids):,} prompt(s): ids "
+            f"{format_choices(empty_ids, 5)}. Fill it in, or select other prompts with --where."
+        )
+    return answers
 
 
 class PromptAnswers:
     def __init__(self, prompts: SteeringPrompts, spec: MetricSpec) -> None:
         self._prompts, self._spec = prompts, spec
-        self.texts = list(zip(*map(self._read_column, spec.columns.values()), strict=True))
+        columns = [read_answer_column(prompts.table, prompts.find_field(name)) for name in spec.columns.values()]
+        self.texts = list(zip(*columns, strict=True))
         """For each prompt, its cell of each of `spec.columns`. Empty if there are no such columns."""
-
-    def _read_column(self, name: str) -> list[str]:
-        table, field = self._prompts.table, self._prompts.find_field(name)
-        cells = zip(table["id"], table[field.column].fillna(""), strict=True)
-        answers = [read_answer({field.column: cell}, field, f"Prompt {prompt_id!r}") for prompt_id, cell in cells]
-        if len(empty_ids := table["id"][[not answer.strip(" ") for answer in answers]]):
-            raise InputError(
-                f"Column {field.name!r} has an empty answer for {len(empty_ids):,} prompt(s): ids "
-                f"{format_choices(empty_ids, 5)}. Fill it in, or select other prompts with --where."
-            )
-        return answers
 
     @cached_property
     def _tokenized(self) -> list[TokenizedAnswers]:

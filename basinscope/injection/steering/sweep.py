@@ -31,7 +31,6 @@ from basinscope.store.result_cache import get_or_compute_result
 SWEEP = Method(
     "sweep",
     version=5,
-    faulty_releases=("0.3.0",),
     title="Dose and response",
     description="The metric at each steering coefficient.",
     report_order=200,

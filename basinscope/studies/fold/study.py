@@ -12,7 +12,7 @@ from basinscope.core.hub import format_model_name
 from basinscope.core.methods import Method
 from basinscope.core.result import Result
 from basinscope.core.types import Dtype
-from basinscope.injection.metrics import MetricChoice, MetricSpec, TokenTexts
+from basinscope.injection.metrics import MetricChoice, MetricSpec, TokenTexts, resolve_token_ids
 from basinscope.model import AdapterSource, ModelSource
 from basinscope.prompts.table import PromptSource, read_prompts
 from basinscope.store.opening import open_store
@@ -138,7 +138,7 @@ def study_fold(
         model = load(dtype="float32" if dtype == "auto" else dtype)  # bfloat16 rounds a small intervention to zero
         if dtype == "auto" and not model.fits_on_device:
             model = load(dtype=dtype)
-    spec.create_logit_metric(model)  # validates the target tokens before the capture
+    resolve_token_ids(model, spec.parameters["target"])  # the study counts these tokens, so check before the capture
     path = findings.directory.path / "store.zarr"
     basinscope.capture_prompts(
         table, model, path, tokens="last", text_column="text", overwrite=overwrite, progress=progress
