@@ -78,10 +78,12 @@ def render_notebook_html(title: str, scalars: dict[str, Any], table: pd.DataFram
 
 def to_jsonable(value: Any) -> Any:
     """Convert `value` to JSON types. NaN, infinity and `pd.NA` become None."""
+    if value is None or type(value) in (str, int):  # fast paths for the most common cell types
+        return value
+    if type(value) is list:
+        return [item if type(item) is str else to_jsonable(item) for item in value]
     if isinstance(value, np.ndarray) and value.dtype.kind in "fiub" and np.isfinite(value).all():
         return value.tolist()
-    if type(value) in (str, int):  # fast path for the most common cell types
-        return value
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict):

@@ -89,7 +89,7 @@ def read_codes(store: StoreReader, codes: CodeSet, prompts: np.ndarray | None = 
 
 
 def read_block(container: Container, codes: CodeSet, index: int) -> tuple[csr_array, np.ndarray]:
-    from scipy.sparse import csr_array
+    from scipy.sparse import csr_array, get_index_dtype
 
     block, specs = codes.blocks[index], codes.get_array_specs()
     first_row, first_entry = (codes.blocks[index - 1].rows, codes.blocks[index - 1].entries) if index else (0, 0)
@@ -100,7 +100,9 @@ def read_block(container: Container, codes: CodeSet, index: int) -> tuple[csr_ar
     try:
         if compute_checksum(list(map(compute_checksum, arrays))) != block.checksum:
             raise ValueError("it does not match its checksum")
-        matrix = csr_array((data, indices, indptr - first_entry), shape=(len(fit), codes.features))
+        indptr = indptr - first_entry
+        indptr = indptr.astype(get_index_dtype(indptr, check_contents=True))  # int64 would widen `indices` too
+        matrix = csr_array((data, indices, indptr), shape=(len(fit), codes.features))
         matrix.check_format()  # SciPy's compiled code does not check bounds
     except ValueError as error:
         raise DamagedStoreError(f"block {index} of {codes.path} is corrupt ({error})") from error

@@ -26,7 +26,7 @@ from basinscope.store.result_cache import ResultContext, get_or_compute_result
 from basinscope.store.schema.checksums import compute_checksum
 from basinscope.store.schema.manifest import ActivationKey, CodeSet
 
-OUTLIERS = Method("outliers", version=3)
+OUTLIERS = Method("outliers", version=4)
 
 MAX_POINTS = 20_000
 ALL_POINTS = limits.MAX_TOKENS
@@ -170,11 +170,10 @@ def _find_outliers(
             )
             raw = FullDataset(prompts, prompts.index.to_numpy(), vectors)
         is_outlier = flag_outliers(store, key, rows, raw.map_points(compute_norms))
-        if codes:
-            is_outlier = is_outlier[store.get_default_rows(key, rows)]
         return Result(OUTLIERS.name, pd.DataFrame(), {}, arrays={"indices": np.flatnonzero(is_outlier)})
 
     context = ResultContext(store.results, [key])
-    parameters = {"rows": compute_checksum(rows), "codes": codes is not None}
+    parameters = {"rows": compute_checksum(rows)}
     result = get_or_compute_result(OUTLIERS, context, parameters, compute_indices, depends_on=[MAX_NORM_RATIO])
-    return result.arrays["indices"].astype(np.int64)
+    indices = result.arrays["indices"].astype(np.int64)
+    return np.flatnonzero(np.isin(np.flatnonzero(store.get_default_rows(key, rows)), indices)) if codes else indices

@@ -75,7 +75,7 @@ class ContextReader:
             point: {
                 "id": self._prompts["id"].iat[self._rows[point]],
                 "quantile": quantile,
-                "activation": activations[point],
+                "activation": float(activations[point]),
             }
             | self._describe_tokens(point, activations)
             for point, quantile in zip(points, quantiles.values(), strict=True)

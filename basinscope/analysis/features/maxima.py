@@ -3,16 +3,19 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import batched, pairwise
+from math import ceil
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import csc_array
+from scipy.sparse import csc_array, vstack
 
 from basinscope.analysis.data.dataset import Dataset
 from basinscope.store.schema.tokens import concatenate_ranges
 
-_BLOCK_ENTRIES = 2_000_000
+_BLOCK_ENTRIES = 500_000
+_MAX_PARTS = 8
+"""Each block of features is sliced from every part."""
 
 
 @dataclass
@@ -47,11 +50,15 @@ def find_prompt_points(dataset: Dataset) -> np.ndarray:
 def iterate_feature_blocks(dataset: Dataset) -> Iterator[FeatureBlock]:
     """Yield the features that are active on some inlier, in ascending order."""
     assert dataset.features is not None
-    codes = csc_array(dataset.full_dataset.vectors)
-    starts = np.unique(codes.indptr[:-1] // _BLOCK_ENTRIES, return_index=True)[1]
-    prompt_points = find_prompt_points(dataset)
-    for start, stop in pairwise([*starts, codes.shape[1]]):
-        yield _pool_by_prompt(dataset, prompt_points, dataset.features[start:stop], codes[:, start:stop])
+    # A slice of rows is transposed within the CPU's cache, several times faster than the whole matrix.
+    parts = dataset.full_dataset.map_blocks(lambda block: csc_array(block, dtype=np.float32))
+    parts = [vstack(group, format="csc") for group in batched(parts, ceil(len(parts) / _MAX_PARTS), strict=False)]
+    entry_starts = np.sum([part.indptr[:-1] for part in parts], axis=0)
+    starts = np.unique(entry_starts // _BLOCK_ENTRIES, return_index=True)[1]
+    prompt_indices = _index_prompts(dataset)
+    for start, stop in pairwise([*starts, len(dataset.features)]):
+        codes = vstack([part[:, start:stop] for part in parts], format="csc")
+        yield _pool_by_prompt(prompt_indices, dataset.features[start:stop], codes)
 
 
 def read_feature_block(dataset: Dataset, features: Sequence[int] | np.ndarray) -> FeatureBlock:
@@ -59,26 +66,31 @@ def read_feature_block(dataset: Dataset, features: Sequence[int] | np.ndarray) -
     assert dataset.features is not None
     columns = pd.Index(dataset.features).get_indexer(features)
     columns = columns[columns >= 0]
-    codes = csc_array(dataset.full_dataset.vectors[:, columns])
-    return _pool_by_prompt(dataset, find_prompt_points(dataset), dataset.features[columns], codes)
+    codes = csc_array(dataset.full_dataset.vectors[:, columns], dtype=np.float32)
+    return _pool_by_prompt(_index_prompts(dataset), dataset.features[columns], codes)
 
 
-def _pool_by_prompt(
-    dataset: Dataset, prompt_points: np.ndarray, features: np.ndarray, codes: csc_array
-) -> FeatureBlock:
-    """Modifies `codes`. A prompt's points are consecutive, and so are its entries in a column."""
-    codes.data[~dataset.is_inlier[codes.indices]] = 0
+def _index_prompts(dataset: Dataset) -> np.ndarray:
+    """Return each point's prompt, as an index into `find_prompt_points`, or -1 for an outlier."""
+    is_first = np.bincount(find_prompt_points(dataset), minlength=len(dataset.full_dataset))
+    return np.where(dataset.is_inlier, is_first.cumsum() - 1, -1).astype(np.int32)
+
+
+def _pool_by_prompt(prompt_indices: np.ndarray, features: np.ndarray, codes: csc_array) -> FeatureBlock:
+    """Modifies `codes`, which is positive float32. A prompt's points are consecutive."""
+    codes.data[prompt_indices[codes.indices] < 0] = 0
     codes.eliminate_zeros()
+    codes.sort_indices()
     is_active = np.diff(codes.indptr) > 0
-    codes, features = codes[:, is_active].sorted_indices(), features[is_active]
-    columns = np.arange(len(features)).repeat(np.diff(codes.indptr))
-    prompt_indices = np.cumsum(np.bincount(prompt_points, minlength=codes.shape[0]))[codes.indices] - 1
-    is_first = np.diff(columns * len(prompt_points) + prompt_indices, prepend=-1) > 0
+    codes, features, prompt_count = codes[:, is_active], features[is_active], int(prompt_indices.max()) + 1
+    columns, prompts = np.arange(len(features)).repeat(np.diff(codes.indptr)), prompt_indices[codes.indices]
+    is_first = np.diff(columns * prompt_count + prompts, prepend=-1) > 0
     cells = np.cumsum(is_first) - 1
     peaks = np.flatnonzero(codes.data == np.maximum.reduceat(codes.data, np.flatnonzero(is_first))[cells])
     peaks = peaks[np.diff(cells[peaks], prepend=-1) > 0]
-    # Complex numbers sort by their real and then their imaginary parts, several times faster than `lexsort`.
-    peaks = peaks[np.argsort(columns[peaks] - 1j * codes.data[peaks], kind="stable")]
-    column_starts = np.searchsorted(columns[peaks], np.arange(len(features) + 1))
-    maxima = csc_array((codes.data[peaks], prompt_indices[peaks], column_starts), (len(prompt_points), len(features)))
+    # Positive floats have the order of their bits, and one integer key sorts several times faster than `lexsort`.
+    columns = columns[peaks]
+    peaks = peaks[np.argsort((columns << 32) - codes.data[peaks].view(np.int32), kind="stable")]
+    column_starts = np.searchsorted(columns, np.arange(len(features) + 1))
+    maxima = csc_array((codes.data[peaks].astype(float), prompts[peaks], column_starts), (prompt_count, len(features)))
     return FeatureBlock(features, codes, maxima, codes.indices[peaks])
