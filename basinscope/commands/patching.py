@@ -35,6 +35,13 @@ class _LensOptions(RowOptions, SessionOptions, total=False):
         Option("--feature", help="A feature index. Repeatable.", show_default="those of sae atlas in the report"),
     ]
     allow_other_model: AllowOtherModel
+    target_column: Annotated[
+        str | None, Option(metavar="COLUMN", help="Follow each prompt's answer in this column through the layers.")
+    ]
+    against_column: Annotated[str | None, Option(metavar="COLUMN", help="The answer to compare it with.")]
+    answer_prefix: Annotated[
+        str | None, Option(metavar="TEXT", help="The text before each answer.", show_default="a space, if likelier")
+    ]
 
 
 class _PatchOptions(MetricOptions, SessionOptions, total=False):
@@ -63,7 +70,8 @@ class _PatchOptions(MetricOptions, SessionOptions, total=False):
 
 def _print_lens(result: Result, as_json: bool, csv: Path | None, plot: Path | None) -> None:
     """Print one line per vector, if its tokens fit in a cell. Of a long table, print only the deepest layer."""
-    if not as_json and csv is None:
+    lists_tokens = "token" in result.rows
+    if lists_tokens and not as_json and csv is None:
         rows, notes, layers = result.rows, result.summary["notes"], result.parameters["layer"]
         if (
             result.summary["vectors"] * len(layers) > _MAX_LENS_LINES
@@ -83,7 +91,7 @@ def _print_lens(result: Result, as_json: bool, csv: Path | None, plot: Path | No
         table = vectors["tokens"].agg(", ".join).reset_index()
         is_truncated = table["tokens"].str.len().max() > _MAX_LENS_CELL_LENGTH
         result = replace(result, rows=rows if is_truncated else table, summary=result.summary | {"notes": notes})
-    emit_result(result, as_json, csv, plot, hidden=["target_ids"])
+    emit_result(result, as_json, csv, plot, table=lists_tokens, hidden=["target_ids"])
 
 
 @register_command(inject_group, example="inject lens run.zarr --by group", print_result=_print_lens)

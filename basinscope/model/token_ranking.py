@@ -17,6 +17,11 @@ def create_ranking_metric(top_count: int, target_ids: Sequence[int]) -> LogitMet
     return lambda logits, _: _rank_tokens(logits, logits.softmax(1), top_count, target_ids)
 
 
+def create_selection_metric(token_ids: Sequence[int]) -> LogitMetric:
+    """Each value holds the log-probability of each of `token_ids`, and then the id of the top token."""
+    return lambda logits, _: torch.cat([logits.log_softmax(1)[:, token_ids], logits.argmax(1, keepdim=True)], dim=1)
+
+
 def rank_scores(scores: np.ndarray, top_count: int, target_ids: Sequence[int]) -> np.ndarray:
     """The values of `create_ranking_metric`, with each token's score in place of its probability."""
     tensor = torch.from_numpy(scores)

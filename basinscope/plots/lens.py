@@ -1,5 +1,7 @@
 """Figures of `inject lens`."""
 
+from typing import Any
+
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
@@ -7,11 +9,20 @@ from matplotlib.figure import SubFigure
 from basinscope.core.result import Result
 from basinscope.core.text import escape_control_characters
 from basinscope.plots.patching import SITE_NAMES, format_token, pivot_in_order
-from basinscope.plots.style import add_legend_below, get_group_style, set_panel_height, set_tick_labels, slice_evenly
+from basinscope.plots.style import (
+    COLORS,
+    GRAY,
+    add_legend_below,
+    get_group_style,
+    set_panel_height,
+    set_tick_labels,
+    slice_evenly,
+)
 
 _MAX_ROWS = 30
 _MAX_COLUMNS = 13
 _MAX_TARGET_CURVES = 14
+_MAX_PROMPT_CURVES = 40
 
 
 def draw_lens(panel: SubFigure, result: Result) -> None:
@@ -75,3 +86,32 @@ def _draw_target_curves(axes: Axes, rows: pd.DataFrame, value: str) -> None:
     set_tick_labels(axes.xaxis, rows["layer"].unique(), max_count=32)
     axes.set(xlabel="layer", ylabel=f"{value} of --target", ylim=(0 if value == "probability" else None, None))
     add_legend_below(axes, entries)
+
+
+def draw_lens_curve(panel: SubFigure, result: Result) -> None:
+    rows, summary, metric = result.rows, result.summary, result.summary["metric"]
+    means = pd.DataFrame(summary["each_layer"]).astype({"low": float, "high": float})
+    axes, accuracy_axes = panel.subplots(1, 2, width_ratios=[3, 2])
+    curves = pivot_in_order(rows, "layer", "id", metric)
+    curves = curves.iloc[:, slice_evenly(curves.shape[1], _MAX_PROMPT_CURVES)]
+    axes.plot(means["mean"].to_numpy(), marker="o", markersize=3, color=COLORS[0], zorder=3)
+    axes.fill_between(means.index, means["low"], means["high"], color=COLORS[0], alpha=0.25, linewidth=0, zorder=2)
+    axes.plot(curves.to_numpy(float), color=GRAY, linewidth=0.5, alpha=0.6, zorder=1)
+    is_difference = metric == "logit_diff"
+    if is_difference:
+        axes.axhline(0, color="black", linewidth=0.6)
+        accuracy_axes.axhline(0.5, color=GRAY, linewidth=0.8, linestyle="--")
+    names = [escape_control_characters(result.parameters.get(f"{side}_column"), 24) for side in ("target", "against")]
+    axes.set_ylabel("logit of {} − logit of {}".format(*names) if is_difference else f"log-probability of {names[0]}")
+    axes.set_title(f"Logit lens of {summary['prompts']:,} prompts")
+    entries: list[tuple[str, dict[str, Any]]] = [
+        ("mean and 95% interval", {"color": COLORS[0], "linestyle": "-"}),
+        (f"{curves.shape[1]:,} of the prompts", {"color": GRAY, "linestyle": "-"}),
+    ]
+    add_legend_below(axes, entries)
+    accuracy_axes.plot(means["accuracy"].to_numpy(), marker="o", markersize=3, color=COLORS[0])
+    accuracy_axes.set(ylabel="fraction of prompts", ylim=(-0.02, 1.02))
+    accuracy_axes.set_title("The target is likelier" if is_difference else "The target is the top token")
+    for panel_axes in axes, accuracy_axes:
+        set_tick_labels(panel_axes.xaxis, means["layer"], max_count=13)
+        panel_axes.set_xlabel("layer")

@@ -59,7 +59,8 @@ INJECTIONS = {
     "ablate": ["--sae {sae} --direction ab --prompt 'It was' --top 2 --progressive --max-new-tokens 2"],
     "walls": [FEATURES],
     "alignment": [f"{FEATURES} --direction ab"],
-    "lens": ["--by group", "--direction ab --target x"],
+    # The Jacobian lens comes first and loads every block, which the logit lens alone does not.
+    "lens": ["--direction ab --target x", "--by group", "--sae {sae} --feature 3", "--target-column answer"],
     "patch": [f"--pair a1 b1 --target x --against y --position last --site {site}" for site in ("resid", "heads")],
 }
 
@@ -141,6 +142,15 @@ def test_an_inject_command_keeps_each_tensor_on_its_device(captured, machine, cl
             result = cli("inject", command, directory / "s", *arguments, "--json")
         assert_ran_on_devices(simulation, machine)
         assert result.json["rows"] and result.json["summary"]["dtype"] == "bfloat16"
+
+
+def test_the_output_head_runs_alone_on_the_device(tmp_path, checkpoint, machine):
+    adapter = save_adapter(checkpoint("gemma3_text"), tmp_path, target_modules=["lm_head", "q_proj"])
+    arguments = np.eye(2, WIDTH), lambda logits, _: logits
+    with simulate_devices(*MACHINES[machine]) as simulation:
+        logits = (model := basinscope.load_model(adapter, dtype="float32")).apply_output_head(*arguments)
+    assert simulation.violations == [] and simulation.used_devices and "engine" not in vars(model)
+    np.testing.assert_allclose(logits, basinscope.load_model(adapter).apply_output_head(*arguments), atol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "bloom"])

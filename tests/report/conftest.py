@@ -63,6 +63,7 @@ def full_report(tmp_path_factory, llama):
     basinscope.inject_drift(store, steps=3, draws=2, by="group", **model_option)
     basinscope.inject_lens(store, by="basin", **model_option)
     basinscope.inject_lens(store, where="id=17", **model_option)
+    basinscope.inject_lens(store, target_column="group", answer_prefix="", **model_option)
     basinscope.inject_patch(store, [(11, 21)], position=-1, target="x", **model_option)
     boundary_options = {"by": "group", "between": ["y", "z"], "count": 2, **model_option}
     basinscope.inject_boundary(store, **boundary_options)

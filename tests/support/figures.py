@@ -219,7 +219,13 @@ def _check_temperature(axes, rows, summary):
 
 def _check_lens(axes, rows, summary):
     drawn_rows = rows if rows["id"].nunique() == 1 else rows[rows["rank"] == 1]
-    _assert_same_values(axes[0].images[0].get_array(), drawn_rows["probability"])
+    _assert_same_values(axes[0].images[0].get_array(), drawn_rows.get("effect", drawn_rows.get("probability")))
+
+
+def _check_lens_curve(axes, rows, summary):
+    means = rows.groupby("layer", sort=False)[[summary["metric"], "correct"]].mean()
+    for panel_axes, name in zip(axes, means, strict=True):
+        np.testing.assert_allclose(get_line_points(panel_axes)[0][:, 1], means[name])
 
 
 def _check_patching(axes, rows, summary):
@@ -265,6 +271,7 @@ _CHECKS = {
     "interpolation": _check_interpolation,
     "layers": _check_layers,
     "lens": _check_lens,
+    "lenscurve": _check_lens_curve,
     "local": _check_local,
     "patching": _check_patching,
     "plane": _check_plane,

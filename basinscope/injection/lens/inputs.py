@@ -22,6 +22,7 @@ from basinscope.store.directions import DirectionSource, find_direction
 from basinscope.store.reader import StoreReader
 from basinscope.store.schema.manifest import ActivationKey
 
+LOGIT_BATCH_SIZE = 128
 _ROUNDING_ERROR = 1e-5
 
 

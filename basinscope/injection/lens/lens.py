@@ -14,8 +14,10 @@ from basinscope.core.methods import Method
 from basinscope.core.progress import track_progress
 from basinscope.core.result import Result
 from basinscope.core.types import LensMethod
+from basinscope.injection.lens.curve import compute_lens_curve
 from basinscope.injection.lens.head_session import HeadContext, HeadSession
 from basinscope.injection.lens.inputs import (
+    LOGIT_BATCH_SIZE,
     LensInput,
     VectorBlock,
     select_centroids,
@@ -45,7 +47,7 @@ LENS = Method(
 )
 
 _MAX_ROWS = 2_000_000
-_VECTORS_PER_BATCH = {"logit": 128, "jacobian": 32}
+_VECTORS_PER_BATCH = {"logit": LOGIT_BATCH_SIZE, "jacobian": 32}
 _VALUE_COLUMNS = {"logit": "probability", "jacobian": "effect"}
 
 
@@ -56,6 +58,9 @@ def inject_lens(
     layer: LayerChoice = "all",
     top: int | None = None,
     target: TokenTexts = None,
+    target_column: str | None = None,
+    against_column: str | None = None,
+    answer_prefix: str | None = None,
     method: LensMethod | None = None,
     by: str | None = None,
     direction: DirectionSource | Sequence[DirectionSource] | None = None,
@@ -79,6 +84,12 @@ def inject_lens(
         The number of tokens to list for each vector. None selects 5, or 10 with `sae`.
     target
         The text of one token, or a list of them. They are listed at any rank.
+    target_column
+        Instead of listing tokens, follow the first token of each prompt's answer in this column through the layers.
+    against_column
+        The column of the answer that it is compared with.
+    answer_prefix
+        The text before each answer. None selects a space where the last layer finds it likelier.
     method
         `"logit"` applies the final norm and the output head. `"jacobian"` adds the vector to neutral texts and runs
         the later blocks; it subtracts the overall mean from a stored vector or a centroid first. None selects
@@ -102,7 +113,9 @@ def inject_lens(
         One row per vector, layer and listed token, with the columns `id` (of the prompt, the value of `by`, the
         direction or the feature), `layer`, `rank` (from 1), `token` and `token_id`; `probability` for the logit lens,
         or `effect` (the logit's change for each unit of the vector's norm) for the Jacobian lens; and `size` for
-        centroids or `feature` for features.
+        centroids or `feature` for features. With `target_column`, one row per prompt and layer, with the columns `id`,
+        `layer`, `target`, `log_probability` and `correct`, and with `against_column` also `against` and `logit_diff`.
+        The summary's "each_layer" then has the mean, its 95% interval and the accuracy.
 
     Examples
     --------
@@ -124,6 +137,13 @@ def inject_lens(
     if feature_indices and sae is None:
         raise InputError("--feature is an index into an SAE. Pass --sae too.")
     is_jacobian = method == "jacobian"
+    if target_column is None and (against_column is not None or answer_prefix is not None):
+        raise InputError("--against-column and --answer-prefix need --target-column.")
+    if target_column is not None and (is_jacobian or not reads_store or by is not None or targets):
+        raise InputError(
+            "--target-column applies the logit lens to each prompt, so it takes no --by, --direction, --sae, --target "
+            "or --method jacobian."
+        )
     session = (InjectionSession if is_jacobian else HeadSession)(store, **model_options)
     if direction is not None:
         inputs = select_directions(session.store, direction, layer, reverse)
@@ -140,6 +160,9 @@ def inject_lens(
             "The output head reads the residual stream's coordinates. Use --site resid, attn or mlp, or --method "
             "jacobian."
         )
+    if target_column is not None:
+        columns = [target_column] if against_column is None else [target_column, against_column]
+        return compute_lens_curve(session, inputs, conditions, columns, answer_prefix)
     if (row_count := inputs.vector_count * (top + len(targets))) > _MAX_ROWS:
         raise InputError(
             f"{row_count:,} rows exceed the limit of {_MAX_ROWS:,}. Narrow --layer or --where, lower --top, or read "
