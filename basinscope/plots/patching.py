@@ -95,7 +95,8 @@ def _label_positions(axes: Axes, rows: pd.DataFrame, pair_count: int) -> None:
 
 def _format_roles(rows: pd.DataFrame, choice: str) -> list[str]:
     """A role that only some pairs have is labeled with their number."""
-    name, labels = escape_control_characters(get_span_column(choice) or "the response", 24), []
+    column, labels = get_span_column(choice), []
+    name = f"{{{escape_control_characters(column, 24)}}}" if column else "the response"
     for row in rows.drop_duplicates("position").to_dict("records"):
         labels.append(_ROLE_LABELS[row["position"]].format(name))
         if "pairs" in row and row["pairs"] < rows["pairs"].max():

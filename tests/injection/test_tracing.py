@@ -97,7 +97,7 @@ def test_roles_of_source_texts_match_plain_hooks(facts, gemma):
     assert [row["position"] for row in result.summary["largest_effects"]] == list(ROLES)
     axes = result.plot().axes[0]
     np.testing.assert_allclose(axes.images[0].get_array().T.ravel(), result.rows["pooled_recovery"])
-    assert axes.get_yticklabels()[1].get_text() == "first token of noun (1 pair)"
+    assert axes.get_yticklabels()[1].get_text() == "first token of {noun} (1 pair)"
 
 
 @pytest.mark.parametrize(
