@@ -23,6 +23,7 @@ SUITES = {
     "batch": "batch.generate_rows",
     "first-run": "first_run.generate_rows",
     "patching": "patching.generate_rows",
+    "tracing": "patching.generate_scaling_rows",
     "lens": "lens.generate_rows",
     "generation": "generation.generate_rows",
     "fold": "fold.generate_rows",

@@ -35,6 +35,7 @@ _PHRASES = {
     "site": "site {}",
     "position": "position {}",
     "source_column": "sources from column {}",
+    "source_text_column": "source texts from column {}",
     "tokens": "tokens {}",
     "space": "{} space",
     "sae": "SAE {}",

@@ -25,7 +25,8 @@ PATCHING = Method(
     "patching",
     version=3,
     title="Activation patching",
-    description="The target prompt runs with one state of the source prompt. Recovery is 1 at the source's metric.",
+    description="The target prompt runs with one state of the source prompt. Recovery is 1 at the source's metric. "
+    "Around a span, positions are averaged by their role.",
     report_order=135,
     plot="patching:draw_patching",
     command="inject patch STORE",
