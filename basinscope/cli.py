@@ -1,6 +1,5 @@
 """The entry point of the `basinscope` command. It reports an error as one line and an exit code."""
 
-import atexit
 import gc
 import io
 import os
@@ -16,10 +15,8 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     # huggingface_hub logs a warning for every retry, which would obscure the error message.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    # Importing torch and transformers creates a million objects that stay. The collector would traverse them several
-    # times while they load, and again at exit.
+    # Importing torch and transformers creates a million objects that stay, which each collection would traverse.
     gc.set_threshold(20_000)
-    atexit.register(gc.freeze)
     BasinscopeError.shows_flags = True
     try:
         get_root_command()(prog_name="basinscope")
