@@ -1,3 +1,3 @@
-from basinscope.cli import main
+from basinscope.cli import run_process
 
-main()
+run_process()

@@ -1,13 +1,34 @@
 """The entry point of the `basinscope` command. It reports an error as one line and an exit code."""
 
+import atexit
 import gc
 import io
 import os
 import sys
+from contextlib import suppress
 
 from basinscope.commands.groups import get_root_command
 from basinscope.core.errors import BasinscopeError, summarize_error
 from basinscope.core.text import escape_control_characters
+
+
+def run_process() -> None:
+    """Run `main`, and exit without the interpreter's teardown of modules, which takes two seconds with torch."""
+    exit_code = None
+
+    @atexit.register  # the first handler runs last, after the threads have ended and the libraries' handlers have run
+    def exit_process() -> None:
+        if isinstance(exit_code, int):
+            with suppress(OSError):  # the interpreter then reports a stream that cannot be flushed
+                for stream in filter(None, (sys.stdout, sys.stderr)):
+                    stream.flush()
+                os._exit(exit_code)
+
+    try:
+        main()
+    except SystemExit as request:
+        exit_code = request.code
+        raise
 
 
 def main() -> None:

@@ -213,3 +213,23 @@ def test_shell_completes_commands_and_options():
 def test_help_loads_no_heavy_library():
     process = run_without_modules(["torch", "numpy", "pandas", "zarr"], "analyze", "basins", "--help")
     assert process.returncode == 0 and "Example: basinscope analyze basins" in process.stdout
+
+
+@pytest.mark.parametrize(("argument", "exit_code"), [("--version", 0), ("--no-such-option", 2)])
+def test_process_exits_with_its_code_after_threads_and_exit_handlers(argument, exit_code):
+    script = """
+import atexit, threading
+from basinscope import cli
+
+def run_main(main=cli.main):
+    atexit.register(print, "handler")
+    threading.Timer(0.1, print, ["thread"]).start()
+    main()
+
+cli.main = run_main
+cli.run_process()
+"""
+    environment = os.environ | {"PYTHONUNBUFFERED": ""}
+    process = subprocess.run([sys.executable, "-c", script, argument], capture_output=True, text=True, env=environment)
+    lines = [line for line in process.stdout.splitlines() if line != basinscope.__version__]
+    assert (process.returncode, lines) == (exit_code, ["thread", "handler"])

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +30,8 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 5e-2}
 _TREE_LAYER_TYPES = {"full_attention", "sliding_attention"}
 _PROBE_LENGTH = 6
 _KERNEL_LIBRARIES = ("torch", "transformers", "numpy", "accelerate", "peft", "kernels")
-_KERNEL_VARIABLE_PREFIXES = ("ATEN_", "DNNL_", "MKL", "ONEDNN_", "TORCH", "PYTORCH_")
+_KERNEL_VARIABLE = re.compile("(ATEN|DNNL|MKL|ONEDNN|TORCH|PYTORCH)(?!.*_CACHE_)")
+"""The environment variables that can select a kernel. Loading a model sets some that only configure caches."""
 
 
 class PassedChecks:
@@ -50,7 +52,7 @@ class PassedChecks:
                 list(map(get_file_signature, source_files)),
                 [platform.node(), platform.machine(), torch.backends.cpu.get_cpu_capability()],
                 [torch.get_num_threads(), torch.backends.mkldnn.enabled],
-                {name: value for name, value in os.environ.items() if name.startswith(_KERNEL_VARIABLE_PREFIXES)},
+                {name: value for name, value in os.environ.items() if _KERNEL_VARIABLE.match(name)},
             ]
 
     def __contains__(self, check_name: str) -> bool:
