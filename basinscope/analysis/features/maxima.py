@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import batched, pairwise
+from itertools import pairwise
 from math import ceil
 
 import numpy as np
@@ -14,8 +14,7 @@ from basinscope.analysis.data.dataset import Dataset
 from basinscope.store.schema.tokens import concatenate_ranges
 
 _BLOCK_ENTRIES = 500_000
-_MAX_PARTS = 8
-"""Each block of features is sliced from every part."""
+_PART_COUNT = 16
 
 
 @dataclass
@@ -51,8 +50,9 @@ def iterate_feature_blocks(dataset: Dataset) -> Iterator[FeatureBlock]:
     """Yield the features that are active on some inlier, in ascending order."""
     assert dataset.features is not None
     # A slice of rows is transposed within the CPU's cache, several times faster than the whole matrix.
-    parts = dataset.full_dataset.map_blocks(lambda block: csc_array(block, dtype=np.float32))
-    parts = [vstack(group, format="csc") for group in batched(parts, ceil(len(parts) / _MAX_PARTS), strict=False)]
+    vectors = dataset.full_dataset.vectors
+    step = ceil(vectors.shape[0] / _PART_COUNT)
+    parts = [csc_array(vectors[row : row + step], dtype=np.float32) for row in range(0, vectors.shape[0], step)]
     entry_starts = np.sum([part.indptr[:-1] for part in parts], axis=0)
     starts = np.unique(entry_starts // _BLOCK_ENTRIES, return_index=True)[1]
     prompt_indices = _index_prompts(dataset)
