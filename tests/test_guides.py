@@ -1,5 +1,7 @@
 """Each guide runs once on the real model, and gives the values that it quotes."""
 
+import re
+
 import pandas as pd
 import pytest
 
@@ -80,3 +82,14 @@ def test_probe_and_intervention_guides(cli):
 
     recoveries = {(row["layer"], row["position"]): row["recovery"] for row in patches["rows"]}
     assert [recoveries[2, 1], recoveries[10, 4]] == pytest.approx([0.98, 0.97], abs=0.01)
+
+
+def test_finetune_guide(cli):
+    exec(re.search(r"```python\n(.*?)```", (DOCS / "guides" / "finetune.md").read_text("utf-8"), re.DOTALL)[1], {})
+    *_, diff, lens = run_guide(cli, "finetune")
+    page, summary = read_guide("finetune"), diff["summary"]
+    quoted_values = re.search(r"At layer (\d+), .* is ([\d.]+) of .* cosine of (0\.\d+)", page).groups()
+    actual_values = [summary[key] for key in ("layer", "relative_norm", "split_half_cosine")]
+    assert actual_values == pytest.approx(list(map(float, quoted_values)), abs=0.01)
+    quoted_tokens = set(re.findall(r'"(\w+)"', page.partition("The top tokens include")[2]))
+    assert len(quoted_tokens) == 4 and quoted_tokens <= {row["token"].strip() for row in lens["rows"]}
