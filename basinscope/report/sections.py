@@ -27,6 +27,7 @@ _MAX_ROWS = 100
 _MAX_EFFECT_ROWS = 1_024
 """The limit for a summary's table or a grid of effects: every head of 32 layers of 32."""
 _MAX_SLIDERS = 12
+_MAX_CONTINUED_PROMPTS, _MAX_CONDITIONS = 3, 10
 _OMITTED_COLUMNS = ["distances", "token_ids"]
 _EFFECT_COLUMNS = ("pooled_recovery", "recovery", "change")
 _GRID_METHODS = ("patching", "heads")
@@ -61,6 +62,7 @@ class SectionEntry:
     figure: str | None = None
     """A base64-encoded PNG."""
     sliders: list[dict[str, Any]] = field(default_factory=list)
+    continuations: list[dict[str, Any]] = field(default_factory=list)
     verdicts: ReportTable | None = None
 
 
@@ -159,6 +161,10 @@ def _build_entry(result: Result, definitions: Definitions) -> SectionEntry:
     entry = SectionEntry(title, definitions.format_command(result), tables, summary, notes)
     if "verdict" in result.rows and "claim" in result.rows:
         entry.verdicts = ReportTable.from_frame(result.rows.dropna(subset="verdict")[_VERDICT_COLUMNS])
+    if result.method == "generation":
+        entry.continuations = _build_continuations(result.rows)
+        if (shown_count := sum(len(card["texts"]) for card in entry.continuations)) < len(result.rows):
+            notes.append(f"These are {shown_count} of {len(result.rows):,} continuations.")
     if result.method == "interpolation":
         entry.sliders = _build_sliders(result)
         if len(entry.sliders) < (pair_count := len(result.summary["each_pair"])):
@@ -167,7 +173,7 @@ def _build_entry(result: Result, definitions: Definitions) -> SectionEntry:
 
 
 def _add_figure(entry: SectionEntry, method: Method, result: Result, entry_number: int) -> None:
-    if not method.plot:
+    if not method.plot or (entry.continuations and "each_condition" not in result.summary):  # no text was scored
         return
     if entry_number > _MAX_FIGURES:
         entry.notes.append(f"A section draws its first {_MAX_FIGURES} figures. Add --plot to the command for this one.")
@@ -177,6 +183,18 @@ def _add_figure(entry: SectionEntry, method: Method, result: Result, entry_numbe
         entry.figure = base64.b64encode(image.getvalue()).decode()
     except AttributeError, IndexError, KeyError, TypeError, ValueError:
         entry.notes.append("The figure requires data that this page lacks. Run the command with --plot.")
+
+
+def _build_continuations(rows: pd.DataFrame) -> list[dict[str, Any]]:
+    """For each of the first prompts: the first sample of each condition, starting with the unsteered one."""
+    cards = []
+    for prompt in rows["prompt"].unique()[:_MAX_CONTINUED_PROMPTS]:
+        texts = rows[rows["prompt"] == prompt].drop_duplicates("pushes").set_index("pushes")["text"]
+        texts = texts.rename({"none": "unsteered"}).sort_index(key=lambda labels: labels != "unsteered", kind="stable")
+        items = texts.head(_MAX_CONDITIONS).items()
+        lines = {format_text(label, 200): format_lines(text, 600) for label, text in items}
+        cards.append({"prompt": format_lines(prompt, 600), "texts": lines})
+    return cards
 
 
 def _build_sliders(result: Result) -> list[dict[str, Any]]:
