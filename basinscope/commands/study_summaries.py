@@ -3,7 +3,6 @@
 import shlex
 import shutil
 import sys
-from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,62 +33,67 @@ def _print_section(heading: str, *lines: str) -> None:
 
 
 def _print_demo_summary(result: Result) -> None:
-    import pandas as pd
-
-    summary, clusters, console = result.summary, result.summary["clusters"], create_console()
+    summary, clusters, layer = result.summary, result.summary["clusters"], result.summary["layer"]
     _print_section(
-        f"1. Clusters: {clusters['clusters']} at layer {clusters['layer']}, found without labels",
-        f"{summary['prompts']} model-written prompts on eight topics, run through {summary['model']}.",
-        f"Agreement of the clusters of their mean vectors with the topics (ARI): {clusters['ari_with_groups']:.2f}.",
+        "1. What is in the prompts?",
+        f"{summary['model']} read {summary['prompts']} model-written prompts on eight topics.",
+        f"Without the labels, its activations at layer {clusters['layer']} form {clusters['clusters']} cluster(s).",
+        f"Their agreement with the topics is {clusters['ari_with_groups']:.2f} (ARI: 0 is chance, 1 is perfect).",
     )
-    headings = {"cluster": "cluster", "size": "size", "groups": "topics", "keywords": "keywords"}
+    headings = {"cluster": "cluster", "groups": "its prompts' topics", "keywords": "its prompts' keywords"}
     print_table([{heading: row[key] for key, heading in headings.items()} for row in clusters["each_cluster"]])
-    console.print(
-        f"For comparison, the last token's states at layer {summary['layer']} form {summary['basins']} basin(s), "
-        f"with an ARI of {summary['ari_with_groups']:.2f}."
-    )
-
-    _print_section("2. Detours: the geodesic distance between two prompts ÷ their Euclidean distance")
-    detours = pd.DataFrame(summary["detours"])[["a", "b", "kind", "ratio", "gaussian_ratio", "p_gaussian"]]
-    connected = detours.dropna(subset="ratio")
-    print_table(connected.groupby("kind", sort=False).head(4).to_dict("records"))
-    for kind, ratios in connected.groupby("kind", sort=False)["ratio"]:
-        console.print(f"Median of {len(ratios)} pairs {kind} clusters: {ratios.median():.2f}.")
-    if disconnected_count := len(detours) - len(connected):
-        console.print(f"{disconnected_count} more pairs are not connected in the neighbor graph.")
-
-    _print_section("3. Flips: run prompt A, with its last token's state interpolated toward B's by α")
-    for pair in summary["each_pair"][:2]:
-        heading = "Across clusters" if pair["kind"] == "across" else "Within one cluster"
-        _print_section(heading, f"A: {pair['a_text']}", f"B: {pair['b_text']}")
-        rows = result.rows[(result.rows["a"] == pair["a"]) & (result.rows["b"] == pair["b"])]
-        for text, equal_rows in groupby(rows.itertuples(), lambda row: row.text):
-            alphas = [f"{row.alpha:.1f}" for row in equal_rows]
-            interval = f"{alphas[0]} to {alphas[-1]}" if len(alphas) > 1 else alphas[0]
-            console.print(f"  α {interval:<11}{escape_control_characters(text, console.width - 16)}", soft_wrap=True)
-    console.print("\nGreedy text changes whenever the top tokens differ, so a flip alone does not prove a boundary.")
 
     _print_section(
-        "4. Features: a small SAE of the last token's states, and the features that mark a topic or a basin",
-        f"It explains {summary['sae_explained_variance']:.0%} of the variance of held-out prompts.",
+        "2. What does each topic mean to the model?",
+        f"A topic's direction is its mean activation at layer {layer}, minus the overall mean.",
+        "Added to unrelated text, it makes the model predict these tokens (the Jacobian lens).",
     )
-    print_table(summary["markers"][:8])
+    print_table([{"topic": topic, "tokens": _join_tokens(tokens)} for topic, tokens in summary["words"].items()])
+
+    _print_section(
+        "3. Which features does it use?",
+        "A small sparse autoencoder split each token's activation into features, without the labels.",
+        "This is each topic's best feature, and its AUC (0.5 is chance, 1 separates the topic perfectly).",
+    )
+    print_table(
+        [
+            {"topic": row["topic"], "feature": row["feature"], "AUC": f"{row['auc']:.2f}"}
+            | {"fires most on": _join_tokens(row["top_tokens"]), "for example": row["contexts"][0]}
+            for row in summary["features"]
+        ]
+    )
+
+    _print_section(
+        "4. Can a direction steer it?",
+        f"The model continues “{result.rows['prompt'].iloc[0]}”, with a topic's direction added at layer {layer}.",
+    )
+    labels = result.rows["topic"].fillna("nothing")
+    print_table(
+        [{"added": label, "continuation": f"…{text}"} for label, text in zip(labels, result.rows["text"], strict=True)]
+    )
 
     # After `make demo` the executable is in .venv, which is not on the PATH.
     executable = "basinscope" if shutil.which("basinscope") else shlex.quote(sys.argv[0])
-    store = shlex.quote(summary["store"])
-    _print_section("The report and the figures", summary["report"], summary["map"], summary["flips"])
+    store, steering_options = (
+        shlex.quote(summary["store"]),
+        f"--layer {layer} --alpha {result.parameters['alpha']} --relative",
+    )
+    feature = summary["features"][0]["feature"]
+    _print_section("The report has all of this, on one offline page", summary["report"])
     _print_section(
         "Try next",
-        f"{executable} analyze nearest {store} --id cooking-0",
-        f"{executable} analyze probe {store} --by group --plot probe.png",
-        f"{executable} analyze direction {store} --name food --toward group=cooking --away group=astronomy",
-        f"{executable} inject interpolate {store} --pair cooking-0 astronomy-0 --layer 24",
-        f"{executable} inject ablate {store} --sae {shlex.quote(summary['sae'])} --direction food --layer 24 "
-        "--prompt 'Stir the soup and add some'",
+        f"{executable} analyze nearest {store} --id cooking-0 --tokens mean",
+        f"{executable} inject lens {store} --sae {shlex.quote(summary['sae'])} --feature {feature}",
+        f"{executable} analyze direction {store} --name music --toward group=music --away 'group!=music' --tokens mean",
+        f"{executable} inject generate {store} --direction music {steering_options} --prompt 'My favorite thing is'",
         f"{executable} report {store} --by cluster --out {shlex.quote(summary['report'])}",
         f"{executable} capture YOUR_PROMPTS.csv --model openai-community/gpt2 --out yours.zarr",
     )
+
+
+def _join_tokens(tokens: list[str]) -> str:
+    """Tokens that differ only in case or in surrounding spaces are listed once."""
+    return ", ".join(dict.fromkeys(token.strip().lower() for token in tokens))
 
 
 def _print_study_summary(result: Result) -> None:
