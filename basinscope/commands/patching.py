@@ -32,7 +32,9 @@ class _LensOptions(RowOptions, SessionOptions, total=False):
     sae: Annotated[str | None, Option(help="Read features of this SAE: a directory, or a sae-lens release:id.")]
     features: Annotated[
         list[int] | None,
-        Option("--feature", help="A feature index. Repeatable.", show_default="those of sae atlas in the report"),
+        Option(
+            "--feature", metavar="N", help="A feature index. Repeatable.", show_default="those that the report shows"
+        ),
     ]
     allow_other_model: AllowOtherModel
     target_column: Annotated[
@@ -109,9 +111,9 @@ def lens(
     reverse: Annotated[bool, Option("--reverse", help="Negate the direction or the feature.")] = False,
     **options: Unpack[_LensOptions],
 ) -> Result:
-    """List the tokens that a vector stands for: the logit lens.
+    """List the tokens that a vector stands for.
 
-    It reads stored vectors, centroids, directions or SAE features.
+    It reads stored vectors, centroids, directions or SAE features, with the logit lens or the Jacobian lens.
     """
     return basinscope.inject_lens(
         store, layer=layer, top=top, target=target, by=by, direction=direction or None, reverse=reverse, **options

@@ -36,14 +36,13 @@ from basinscope.store.result_cache import get_or_compute_result
 
 LENS = Method(
     "lens",
+    version=2,
     title="Lens",
     description="The tokens that a vector promotes: through the later blocks with the Jacobian lens, or through the "
     "final norm and output head alone with the logit lens.",
     report_order=132,
     plot="lens:draw_lens",
     command="inject lens STORE",
-    # Results of releases up to 0.3.0 have no `method`.
-    override_options=lambda parameters: {"method": parameters.get("method", "logit")},
 )
 
 _MAX_ROWS = 2_000_000
