@@ -1,6 +1,7 @@
 """Size limits of prompt files and archives, and the memory limit. docs/format.md lists them."""
 
 from contextlib import suppress
+from functools import cache
 from pathlib import Path, PurePosixPath
 
 import psutil
@@ -26,7 +27,12 @@ _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 def get_memory_limit() -> int:
     """The bytes of main memory that this process may use: the machine's, or its cgroup's limit if that is lower."""
-    byte_counts = [psutil.virtual_memory().total]
+    return min([psutil.virtual_memory().total, *_read_cgroup_limits()])
+
+
+@cache
+def _read_cgroup_limits() -> list[int]:
+    byte_counts = []
     for line in _PROCESS_CGROUPS.read_text().splitlines() if _PROCESS_CGROUPS.exists() else ():
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
@@ -36,7 +42,7 @@ def get_memory_limit() -> int:
         for ancestor in relative_group, *relative_group.parents:
             with suppress(OSError, ValueError):  # the group is not mounted here, or its limit is "max"
                 byte_counts.append(int((_CGROUP_ROOT / mount / ancestor / name).read_text()))
-    return min(byte_counts)
+    return byte_counts
 
 
 def require_memory(byte_count: int, purpose: str, advice: str = "Select fewer prompts with --where") -> None:

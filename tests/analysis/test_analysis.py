@@ -17,6 +17,7 @@ from sklearn.neighbors import kneighbors_graph
 import basinscope
 from basinscope import InputError
 from basinscope.analysis.algorithms import distances
+from basinscope.analysis.algorithms.dbscan import DensityTree
 from basinscope.analysis.algorithms.distances import PairwiseDistances
 from basinscope.analysis.algorithms.kmeans import fit_kmeans
 from basinscope.analysis.algorithms.projection import compute_principal_coordinates
@@ -31,7 +32,6 @@ def make_clusters(seed, count=120, width=6, std=2.0):
     return make_blobs(count, width, centers=4, cluster_std=std, random_state=seed)
 
 
-@pytest.mark.slow
 @given(seeds, st.integers(1, 25), st.floats(0.005, 0.4), st.booleans(), st.booleans())
 def test_basins_match_sklearn_dbscan(seed, min_samples, quantile, has_duplicates, caches_matrix):
     points = make_clusters(seed, width=2 + seed % 5)[0]
@@ -40,15 +40,14 @@ def test_basins_match_sklearn_dbscan(seed, min_samples, quantile, has_duplicates
     eps = max(1e-3, unique_distances[int(quantile * len(unique_distances)) :][:2].mean())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(distances, "_MAX_CACHED_POINTS", 1_000 * caches_matrix)
-        actual = basinscope.analyze_basins(points, eps=eps, min_samples=min_samples).rows["basin"]
+        actual = basinscope.analyze_basins(points, eps=eps, min_samples=min_samples, draws=0).rows["basin"]
     assert actual.tolist() == DBSCAN(eps, min_samples=min_samples).fit_predict(points).tolist()
 
 
-@pytest.mark.slow
 @given(st.integers(0, 10_000), st.integers(1, 6), st.sampled_from([0.5, 1.2, 1.7, 2.1, 2.5]))
 def test_basins_with_tied_distances_match_sklearn_dbscan(seed, min_samples, eps):
     points = np.random.default_rng(seed).integers(0, 16, (90, 2))
-    actual = basinscope.analyze_basins(points, eps=eps, min_samples=min_samples, draws=0).rows["basin"]
+    actual = DensityTree(distances.PairwiseDistances(points.astype(np.float32)), min_samples).compute_labels(eps)
     assert actual.tolist() == DBSCAN(eps, min_samples=min_samples).fit_predict(points).tolist()
 
 
@@ -56,7 +55,7 @@ def test_basins_with_tied_distances_match_sklearn_dbscan(seed, min_samples, eps)
 def test_memory_does_not_depend_on_eps():
     points = np.random.default_rng(0).standard_normal((15_000, 8))
     tracemalloc.start()
-    summary = basinscope.analyze_basins(points, eps=1e6).summary
+    summary = basinscope.analyze_basins(points, eps=1e6, draws=0).summary
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (summary["basins"], summary["noise"]) == (1, 0)
@@ -66,14 +65,14 @@ def test_memory_does_not_depend_on_eps():
 @pytest.mark.parametrize("scale", [1e-4, 1, 1e5])
 def test_default_eps_is_scale_invariant(scale):
     points, labels = make_blobs([60, 40, 25, 9], 300, random_state=1)
-    assert adjusted_rand_score(labels, basinscope.analyze_basins(scale * points).rows["basin"]) > 0.95
+    assert adjusted_rand_score(labels, basinscope.analyze_basins(scale * points, draws=0).rows["basin"]) > 0.95
 
 
 @pytest.mark.slow
 def test_default_eps_recovers_curved_clusters():
     points, labels = make_moons(400, noise=0.04, random_state=0)
     points[labels == 1, 1] -= 0.7
-    assert adjusted_rand_score(labels, basinscope.analyze_basins(points).rows["basin"]) > 0.95
+    assert adjusted_rand_score(labels, basinscope.analyze_basins(points, draws=0).rows["basin"]) > 0.95
 
 
 @pytest.mark.slow
@@ -81,12 +80,12 @@ def test_default_eps_recovers_curved_clusters():
 def test_single_gaussian_gives_one_basin(scales):
     for seed in range(10):
         points = np.random.default_rng(seed).standard_normal((207, len(scales))) * scales
-        assert basinscope.analyze_basins(points).summary["basins"] == 1
+        assert basinscope.analyze_basins(points, draws=0).summary["basins"] == 1
 
 
 def test_duplicate_points_do_not_split_a_gaussian():
     points = np.random.default_rng(0).standard_normal((100, 40))
-    assert basinscope.analyze_basins(np.concatenate([points, *[points[:4]] * 12])).summary["basins"] == 1
+    assert basinscope.analyze_basins(np.concatenate([points, *[points[:4]] * 12]), draws=0).summary["basins"] == 1
 
 
 def test_large_coordinate_offset_preserves_distance_precision():
@@ -139,12 +138,11 @@ def test_layer_scan_is_deterministic_and_zero_draws_skips_p_null():
     assert first.equals(second) and first["k"][0] == 7 and np.isnan(first["p_null"][0])
 
 
-@pytest.mark.slow
 @given(seeds, st.integers(1, 10))
 def test_detours_match_shortest_paths_in_sklearn_graph(seed, k):
     points = make_clusters(seed, count=60, std=3)[0]
     expected = shortest_path(kneighbors_graph(points, k, mode="distance"), directed=False)[0, 1:]
-    rows = basinscope.analyze_detours(points, [(0, b) for b in range(1, 60)], k=k).rows
+    rows = basinscope.analyze_detours(points, [(0, b) for b in range(1, 60)], k=k, draws=0).rows
     assert np.allclose(rows["geodesic"], np.where(np.isinf(expected), np.nan, expected), equal_nan=True)
     assert np.allclose(rows["ratio"], rows["geodesic"] / np.linalg.norm(points[1:] - points[0], axis=1), equal_nan=True)
 
@@ -230,4 +228,4 @@ def test_degenerate_data_gives_result_and_figure(method, points):
 @pytest.mark.parametrize("points", [np.full((9, 2), np.nan), np.ones(9), np.array([["a"]])])
 def test_invalid_array_raises_input_error(points):
     with pytest.raises(InputError, match="finite numbers"):
-        basinscope.analyze_basins(points)
+        basinscope.analyze_basins(points, draws=0)

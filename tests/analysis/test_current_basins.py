@@ -41,7 +41,7 @@ def count_basins(store, **options):
 @pytest.mark.slow
 def test_every_analysis_uses_the_current_basins(nested_store):
     assert basinscope.analyze_voids(nested_store).summary["groups"] == 4
-    basinscope.analyze_basins(nested_store, eps=COARSE_EPS)
+    basinscope.analyze_basins(nested_store, eps=COARSE_EPS, draws=0)
     expected = DBSCAN(COARSE_EPS).fit_predict(basinscope.open(nested_store).vectors())
     names = "centroids", "voids", "detours", "project"
     centroids, voids, detours, projection = (getattr(basinscope, f"analyze_{name}")(nested_store) for name in names)
@@ -53,19 +53,19 @@ def test_every_analysis_uses_the_current_basins(nested_store):
     for result in centroids, voids, detours, projection, comparison:
         assert result.parameters["eps"] == COARSE_EPS
         assert result.summary["basins_used"] == "2 by dbscan, eps 45, min_samples 5"
-    basinscope.analyze_basins(nested_store)
+    basinscope.analyze_basins(nested_store, draws=0)
     assert basinscope.analyze_voids(nested_store).summary["groups"] == 4
 
 
 def test_explicit_options_override_the_current_basins_without_replacing_them(nested_store, cli):
-    basinscope.analyze_basins(nested_store, eps=COARSE_EPS)
+    basinscope.analyze_basins(nested_store, eps=COARSE_EPS, draws=0)
     for options in ["--eps", FINE_EPS], ["--by", "group"], ["--method", "dbscan"]:
         assert cli("analyze", "voids", nested_store, *options, "--json").json["summary"]["groups"] == 4
     assert count_basins(nested_store) == 2
 
 
 def test_current_basins_are_per_layer_space_and_selection(nested_store):
-    basinscope.analyze_basins(nested_store, layer=0, eps=COARSE_EPS, where=["group=0", "group=1"])
+    basinscope.analyze_basins(nested_store, layer=0, eps=COARSE_EPS, where=["group=0", "group=1"], draws=0)
     assert count_basins(nested_store, layer=0, where=["GROUP=1", "group=0"]) == 1
     assert count_basins(nested_store, layer=1, where=["group=0", "group=1"]) == 2
     assert count_basins(nested_store, layer=0, where=["group=0", "group=1"], space="pca") == 2
@@ -75,17 +75,17 @@ def test_current_basins_are_per_layer_space_and_selection(nested_store):
 @pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".zip", ".h5"])
 def test_current_basins_are_packed_and_can_be_replaced_on_a_read_only_copy(nested_store, tmp_path, suffix):
-    basinscope.analyze_basins(nested_store, eps=COARSE_EPS)
+    basinscope.analyze_basins(nested_store, eps=COARSE_EPS, draws=0)
     archive, second_archive = tmp_path / f"first{suffix}", tmp_path / "second.zip"
     basinscope.pack(nested_store, archive)
     assert count_basins(archive) == 2
-    basinscope.analyze_basins(archive, eps=1_000)
+    basinscope.analyze_basins(archive, eps=1_000, draws=0)
     basinscope.pack(archive, second_archive)
     assert [count_basins(store) for store in (archive, second_archive, nested_store)] == [1, 1, 2]
 
 
 def test_current_basins_survive_an_append(store, prompts, llama, tmp_path):
-    basinscope.analyze_basins(store, eps=1e-9, min_samples=1)
+    basinscope.analyze_basins(store, eps=1e-9, min_samples=1, draws=0)
     new_prompts = pd.DataFrame({"id": ["new"], "text": ["Another prompt"], "group": ["a"]})
     basinscope.capture_prompts(pd.concat([prompts, new_prompts]), llama, store, layer="1,2", append=True)
     basinscope.pack(store, tmp_path / "appended.zip")
@@ -95,12 +95,12 @@ def test_current_basins_survive_an_append(store, prompts, llama, tmp_path):
 @pytest.mark.slow
 def test_a_consumer_with_another_sample_gets_the_same_labels(tmp_path, cli):
     store = create_nested_store(tmp_path / "large.zarr", cluster_size=150)
-    expected = basinscope.analyze_basins(store, eps=3.0, max_points=200, seed=3).rows["basin"].tolist()
+    expected = basinscope.analyze_basins(store, eps=3.0, max_points=200, seed=3, draws=0).rows["basin"].tolist()
     assert expected != basinscope.analyze_centroids(store, eps=3.0).arrays["labels"].tolist()
     for options in {}, {"max_points": 400, "seed": 1}:
         result = basinscope.analyze_centroids(store, **options)
         assert result.arrays["labels"].tolist() == expected
-    basinscope.analyze_basins(store)
+    basinscope.analyze_basins(store, draws=0)
     arguments = shlex.split(get_method(result.method).format_command(result, str(store)))[1:]
     assert [row["size"] for row in cli(*arguments, "--json").json["rows"]] == result.rows["size"].tolist()
 
@@ -124,19 +124,19 @@ def test_no_basins_is_reported_by_each_consumer(nested_store, tmp_path):
 
 
 def test_a_corrupt_record_is_an_error_until_analyze_basins_replaces_it(nested_store):
-    basinscope.analyze_basins(nested_store, eps=COARSE_EPS)
+    basinscope.analyze_basins(nested_store, eps=COARSE_EPS, draws=0)
     (item,) = (catalog := open_store(nested_store).catalog).list_items("basins")
     catalog.save_basins(item.name, {"radius": 1}, item.origin)
     with pytest.raises(basinscope.DamagedStoreError, match="analyze basins"):
         count_basins(nested_store)
-    basinscope.analyze_basins(nested_store, eps=COARSE_EPS)
+    basinscope.analyze_basins(nested_store, eps=COARSE_EPS, draws=0)
     assert count_basins(nested_store) == 2
 
 
 def test_ignored_current_basins_are_neither_read_nor_replaced(nested_store):
-    basinscope.analyze_basins(nested_store, eps=COARSE_EPS)
+    basinscope.analyze_basins(nested_store, eps=COARSE_EPS, draws=0)
     with ignore_current_basins():
-        basinscope.analyze_basins(nested_store, eps=1_000)
+        basinscope.analyze_basins(nested_store, eps=1_000, draws=0)
         assert count_basins(nested_store) == 4
     assert count_basins(nested_store) == 2
 
@@ -173,7 +173,7 @@ def test_injections_and_the_atlas_use_the_current_basins(tmp_path, llama, cli):
     assert boundary.rows[["a", "b"]].to_numpy().tolist() == [basins.rows["id"][20:22].tolist()]
     assert set(interpolation.rows["kind"]) == {"across"} and drift.rows["basin"].nunique() == 12
     assert len(atlas.summary["each_basin"]) == 24
-    basinscope.analyze_basins(store, layer=layer)
+    basinscope.analyze_basins(store, layer=layer, draws=0)
     for result in boundary, interpolation, drift, atlas:
         arguments = shlex.split(get_method(result.method).format_command(result, str(store)))[1:]
         assert result.summary["basins_used"].startswith("24 by dbscan")

@@ -9,7 +9,7 @@ from basinscope import InputError
 
 
 def test_saved_basins_drive_other_analyses_without_the_unselected_prompts(clusters):
-    basinscope.analyze_basins(clusters, where=["group=a", "group=c"], name="basin")
+    basinscope.analyze_basins(clusters, where=["group=a", "group=c"], name="basin", draws=0)
     assert basinscope.open(clusters).prompts["basin"].tolist() == ["0"] * 30 + ["-1"] * 30 + ["1"] * 30
     centroids = basinscope.analyze_centroids(clusters, by="basin").rows
     assert centroids[["basin", "size"]].to_numpy().tolist() == [["0", 30], ["1", 30]]
@@ -20,25 +20,25 @@ def test_saved_basins_drive_other_analyses_without_the_unselected_prompts(cluste
 
 
 def test_replacing_the_column_invalidates_results_even_on_a_cache_hit(clusters):
-    basinscope.analyze_basins(clusters)
-    basinscope.analyze_basins(clusters, eps=1e3, name="basin")
+    basinscope.analyze_basins(clusters, draws=0)
+    basinscope.analyze_basins(clusters, eps=1e3, name="basin", draws=0)
     assert np.isnan(basinscope.analyze_layers(clusters, layer=1, by="basin", draws=0).rows["group_accuracy"][0])
-    basinscope.analyze_basins(clusters, name="basin")
+    basinscope.analyze_basins(clusters, name="basin", draws=0)
     assert basinscope.analyze_layers(clusters, layer=1, by="basin", draws=0).rows["group_accuracy"][0] == 1
 
 
 def test_captured_column_is_replaced_only_with_overwrite(clusters):
     with pytest.raises(InputError, match="overwrite"):
-        basinscope.analyze_basins(clusters, name="group")
+        basinscope.analyze_basins(clusters, name="group", draws=0)
     assert set(basinscope.open(clusters).prompts["group"]) == set("abc")
-    basinscope.analyze_basins(clusters, name="group", overwrite=True)
+    basinscope.analyze_basins(clusters, name="group", overwrite=True, draws=0)
     assert set(basinscope.open(clusters).prompts["group"]) == set("012")
 
 
 def test_name_requires_a_store_and_one_layer(clusters):
     for source, layer in (clusters, "all"), (np.eye(10), None):
         with pytest.raises(InputError, match="one label per prompt"):
-            basinscope.analyze_basins(source, layer=layer, name="basin")
+            basinscope.analyze_basins(source, layer=layer, name="basin", draws=0)
 
 
 def test_layer_scan_by_a_captured_column_keeps_minus_one_as_a_group(tmp_path):

@@ -24,7 +24,7 @@ def blanked(request, tmp_path):
 
 
 def test_blank_captured_cell_is_not_a_group(blanked):
-    basins = basinscope.analyze_basins(blanked).summary
+    basins = basinscope.analyze_basins(blanked, draws=0).summary
     assert basins["ari_with_groups"] == 1
     assert [basin["groups"] for basin in basins["each_basin"]] == [{"a": 20}, {"b": 20}, {"c": 20}]
     assert basinscope.analyze_clusters(blanked).summary["ari_with_groups"] == 1
@@ -42,13 +42,13 @@ def test_comparisons_define_the_sides_of_a_direction(blanked):
 
 
 def test_current_basins_are_kept_apart_by_operator(blanked):
-    basinscope.analyze_basins(blanked, where="size<60", eps=1000)
+    basinscope.analyze_basins(blanked, where="size<60", eps=1000, draws=0)
     assert basinscope.analyze_centroids(blanked, where="size<60").summary["basins"] == 1
     assert basinscope.analyze_centroids(blanked, where="size<=60").summary["basins"] > 1
 
 
 def test_minus_one_stays_unlabeled_after_a_correction(clusters, tmp_path):
-    basinscope.analyze_basins(clusters, where="group!=b", name="basin")
+    basinscope.analyze_basins(clusters, where="group!=b", name="basin", draws=0)
     basinscope.annotate(clusters, pd.DataFrame({"id": [30], "basin": "0"}), overwrite=True)
     basinscope.pack(clusters, tmp_path / "packed.zip")
     for store in clusters, tmp_path / "packed.zip":
@@ -64,6 +64,6 @@ def test_changing_a_compared_column_outdates_the_result(clusters):
 
 def test_grouping_by_a_blank_column_is_an_error(tmp_path):
     store = import_groups(tmp_path / "blank.zarr", "")
-    assert "ari_with_groups" not in basinscope.analyze_basins(store).summary
+    assert "ari_with_groups" not in basinscope.analyze_basins(store, draws=0).summary
     with pytest.raises(basinscope.InputError, match="No selected prompt has a label in column 'group'"):
         basinscope.analyze_centroids(store, by="group")

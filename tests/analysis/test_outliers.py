@@ -70,7 +70,7 @@ def test_results_equal_those_of_the_data_without_outliers(stores, method, option
 def test_a_large_cluster_far_from_the_origin_is_not_excluded():
     points = np.random.default_rng(0).standard_normal((68, 4)) + 50 * (np.arange(68) >= 37)[:, None]
     points[67] *= 100
-    summary = basinscope.analyze_basins(points).summary
+    summary = basinscope.analyze_basins(points, draws=0).summary
     assert (summary["basins"], summary["outliers"]) == (2, ["67"])
 
 
@@ -104,7 +104,7 @@ def test_layers_with_different_outliers_are_compared_on_their_common_rows(stores
 @pytest.mark.slow
 @pytest.mark.parametrize("space", ["raw", "pca"])
 def test_outliers_are_found_inside_and_outside_the_sample_of_a_lazy_store(stores, space):
-    result = basinscope.analyze_basins(stores[0], layer=1, max_points=290, space=space)
+    result = basinscope.analyze_basins(stores[0], layer=1, max_points=290, space=space, draws=0)
     labels = result.rows["basin"]
     assert result.summary["outliers"] == OUTLIER_IDS and result.summary["approximate"]
     assert set(labels[OUTLIER_ROWS]) == {-1} and adjusted_rand_score(GROUPS, labels) > 0.9

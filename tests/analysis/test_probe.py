@@ -67,7 +67,6 @@ def cross_validate_reference(vectors, labels, folds):
     return scores
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("row_count", "width", "class_count"), [(150, 12, 2), (60, 90, 2), (160, 20, 4), (80, 100, 3), (200, 4, 7)]
 )

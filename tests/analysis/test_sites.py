@@ -1,5 +1,7 @@
 """Analyses, probes, directions and SAEs on a site equal those on that site's vectors."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -23,9 +25,9 @@ def table():
 
 
 @pytest.fixture
-def site_store(tmp_path, table, llama):
-    basinscope.capture_prompts(table, llama, tmp_path / "s", layer="1,2", site=["resid", "mlp", "heads"])
-    return basinscope.open(tmp_path / "s")
+def site_store(tmp_path, table, llama, copy_template):
+    capture = partial(basinscope.capture_prompts, table, llama, layer="1,2", site=["resid", "mlp", "heads"])
+    return basinscope.open(copy_template("sites", capture, tmp_path / "s"))
 
 
 def import_vectors(vectors, table, output_directory):

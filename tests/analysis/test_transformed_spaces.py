@@ -28,7 +28,6 @@ def create_store(path, vectors):
     return path
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("space", REFERENCE_TRANSFORMS)
 @pytest.mark.parametrize(
     ("method", "options"),
@@ -50,7 +49,8 @@ def test_results_match_those_of_sklearn_transformed_vectors(tmp_path, vectors, s
     expected = analyze(create_store(tmp_path / "transformed", transformed), **options)
     pd.testing.assert_frame_equal(actual.rows, expected.rows, rtol=2e-3, atol=1e-6)
     assert actual.parameters["space"] == space
-    assert_figure_shows(actual)
+    if space == "cosine":  # no figure distinguishes the transformed spaces
+        assert_figure_shows(actual)
 
 
 @pytest.mark.slow
@@ -59,7 +59,9 @@ def test_results_match_those_of_sklearn_transformed_vectors(tmp_path, vectors, s
 def test_scaling_recovers_clusters_that_one_coordinate_hides(tmp_path, vectors, space, max_points):
     store = create_store(tmp_path, vectors)
     assert basinscope.analyze_basins(store, draws=0).summary["ari_with_groups"] < 0.3
-    assert basinscope.analyze_basins(store, space=space, max_points=max_points).summary["ari_with_groups"] > 0.8
+    assert (
+        basinscope.analyze_basins(store, space=space, max_points=max_points, draws=0).summary["ari_with_groups"] > 0.8
+    )
 
 
 def test_whitening_does_not_split_a_gaussian_with_one_dominant_axis():

@@ -49,9 +49,9 @@ def test_append_invalidates_cached_results_and_directions(store, prompts, llama)
     basinscope.analyze_direction(store, "group=a", "group=b", name="ab")
     basinscope.capture_prompts(prompts, llama, store, layer=3, append=True)
     assert basinscope.open(store).direction("ab", 1).shape == (32,)
-    assert len(basinscope.analyze_basins(store).rows) == 12
+    assert len(basinscope.analyze_basins(store, draws=0).rows) == 12
     basinscope.capture_prompts(pd.DataFrame({"id": ["new"], "text": ["more"]}), llama, store, append=True)
-    assert len(basinscope.analyze_basins(store).rows) == 13
+    assert len(basinscope.analyze_basins(store, draws=0).rows) == 13
     with pytest.raises(InputError, match="is outdated"):
         basinscope.open(store).direction("ab", 1)
 

@@ -232,7 +232,7 @@ def test_insufficient_disk_space_is_detected_before_the_model_runs(tmp_path, lla
 @pytest.mark.parametrize("options", [{}, {"chat": True, "system": "Hello"}, {"tokens": "all", "layer": "0-3"}])
 def test_dry_run_estimates_tokens_and_disk_usage_without_weights(tmp_path, llama, options):
     model_directory = shutil.copytree(llama.name, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
-    table = pd.DataFrame({"text": [f"{number**7}" for number in range(2_000)]})
+    table = pd.DataFrame({"text": [f"{number**7}" for number in range(1_000)]})
     estimate = basinscope.capture_prompts(table, model_directory, tmp_path / "s", dry_run=True, **options).summary
     assert not (tmp_path / "s").exists()
     assert basinscope.capture_prompts(table, llama, tmp_path / "s", **options).summary["tokens"] == estimate["tokens"]

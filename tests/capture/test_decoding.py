@@ -1,5 +1,7 @@
 """`capture --generate` and `analyze trajectories`."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,9 +15,9 @@ from tests.support.tiny_models import CONTEXT, END, save_checkpoint
 
 
 @pytest.fixture
-def decoded_store(tmp_path, prompts, llama, small_windows):
-    basinscope.capture_prompts(prompts, llama, tmp_path / "s", layer="1,2", generate=6)
-    return tmp_path / "s"
+def decoded_store(tmp_path, prompts, llama, small_windows, copy_template):
+    capture = partial(basinscope.capture_prompts, prompts, llama, layer="1,2", generate=6)
+    return copy_template("decoded", capture, tmp_path / "s")
 
 
 def assert_same_decoding(actual, expected, rows=None, layer=2):

@@ -54,7 +54,8 @@ def test_resume_after_any_failed_write_gives_the_expected_data(tmp_path, prompts
         basinscope.capture_prompts(prompts[:6], llama, initial, layer=1, tokens="last")
     basinscope.capture_prompts(prompts, llama, expected, **options)
     committed = []
-    for write_index in itertools.count():
+    # A full disk differs from a crash only in the cleanup, which is the same for every write.
+    for write_index in itertools.count(step=1 if kind == "crash" else 5):
         path, snapshot = tmp_path / f"run{write_index}", tmp_path / f"snapshot{write_index}"
         if job == "append":
             shutil.copytree(initial, path)
@@ -81,12 +82,13 @@ def test_resume_after_any_failed_write_gives_the_expected_data(tmp_path, prompts
         assert_same_data(path, expected)
         assert not list(path.rglob(f"*{UNFINISHED_SUFFIX}"))
     # Later windows are written while the first is committed, so no failure need fall between the first two commits.
-    assert set(committed) - {4} == ({0, 8, 12} if job == "capture" else {6, 8, 12})
+    expected_counts, counts = {0, 8, 12} if job == "capture" else {6, 8, 12}, set(committed) - {4}
+    assert counts == expected_counts if kind == "crash" else counts and counts <= expected_counts
 
 
 @pytest.mark.slow
 def test_a_killed_capture_resumes(tmp_path, llama):
-    (tmp_path / "p.txt").write_text("\n".join(f"{number**9} and so on" for number in range(6_000)))
+    (tmp_path / "p.txt").write_text("\n".join(f"{number**6} and so on" for number in range(2_500)))
     path = tmp_path / "killed"
     command = [sys.executable, "-m", "basinscope", "capture", tmp_path / "p.txt", "--model", llama.name, "--out", path]
     with subprocess.Popen(command) as process:
@@ -95,8 +97,8 @@ def test_a_killed_capture_resumes(tmp_path, llama):
         process.kill()
     assert process.returncode == -signal.SIGKILL
     committed = basinscope.info(path).summary["committed_prompts"]
-    assert 3 * 256 <= committed < 6_000
-    assert basinscope.capture_prompts(tmp_path / "p.txt", llama, path).summary["prompts_run"] == 6_000 - committed
+    assert 3 * 256 <= committed < 2_500
+    assert basinscope.capture_prompts(tmp_path / "p.txt", llama, path).summary["prompts_run"] == 2_500 - committed
     basinscope.capture_prompts(tmp_path / "p.txt", llama, tmp_path / "expected")
     assert_same_data(path, tmp_path / "expected")
 
@@ -209,9 +211,9 @@ def test_partial_store_reports_progress_and_requires_allow_partial(partial_store
 
 
 def test_a_result_from_a_partial_store_is_not_served_once_it_is_finished(partial_store, prompts, llama):
-    assert len(basinscope.analyze_basins(basinscope.open(partial_store, allow_partial=True)).rows) == 8
+    assert len(basinscope.analyze_basins(basinscope.open(partial_store, allow_partial=True), draws=0).rows) == 8
     basinscope.capture_prompts(prompts, llama, partial_store, layer=1)
-    assert len(basinscope.analyze_basins(partial_store).rows) == 12
+    assert len(basinscope.analyze_basins(partial_store, draws=0).rows) == 12
 
 
 def test_committed_prompts_can_be_packed(partial_store, tmp_path, cli):

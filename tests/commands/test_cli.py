@@ -4,6 +4,7 @@ import csv
 import os
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ import pytest
 
 import basinscope
 from tests.support.processes import run_without_modules
+from tests.support.stores import capture_with_direction
 
 DIRECTION_OPTIONS = ["--name", "d", "--toward", "group=a", "--away", "group=b"]
 STEERING_OPTIONS = ["--direction", "ab", "--prompt", "It was 98.", "--metric", "digits"]
@@ -41,10 +43,9 @@ COMMANDS = {
 
 
 @pytest.fixture
-def store(store, prompts, llama):
-    basinscope.capture_prompts(prompts, llama, store, generate=3, append=True)
-    basinscope.analyze_direction(store, "group=a", "group=b", name="ab")
-    return store
+def store(tmp_path, prompts, llama, small_windows, copy_template):
+    write_store = partial(capture_with_direction, prompts=prompts, model=llama, layer="1,2", tokens="last", generate=3)
+    return copy_template("with a direction and generation", write_store, tmp_path / "run.zarr")
 
 
 @pytest.mark.parametrize("layers", [[], ["--layer", "1-2"]], ids=["default layer", "two layers"])

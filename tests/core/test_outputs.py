@@ -336,6 +336,7 @@ def test_memory_limit_is_that_of_the_cgroup(tmp_path, monkeypatch, membership, l
         (tmp_path / name).write_text(content + "\n")
     monkeypatch.setattr(limits, "_PROCESS_CGROUPS", tmp_path / "cgroup")
     monkeypatch.setattr(limits, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(limits, "_read_cgroup_limits", limits._read_cgroup_limits.__wrapped__)  # without its cache
     assert limits.get_memory_limit() == 5000
     with pytest.raises(basinscope.BasinscopeError, match="Reading needs"):
         limits.require_memory(5001, "Reading")

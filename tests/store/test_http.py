@@ -113,8 +113,8 @@ def test_persistent_failure_is_bounded_and_hides_query(server, clusters, caplog,
 
 def test_403_for_missing_key_is_treated_as_absent(server, clusters):
     server.missing_status = 403
-    result = basinscope.analyze_basins(publish_store(server, clusters, ".zarr"))
-    assert result.rows.equals(basinscope.analyze_basins(clusters).rows)
+    result = basinscope.analyze_basins(publish_store(server, clusters, ".zarr"), draws=0)
+    assert result.rows.equals(basinscope.analyze_basins(clusters, draws=0).rows)
 
 
 def test_403_after_token_expiry_is_not_reported_as_corruption(server, clusters):
@@ -147,8 +147,8 @@ def test_s3_bucket_without_list_permission_is_readable(server, clusters, tmp_pat
     publish_store(server, clusters, suffix)
     (tmp_path / "bucket").symlink_to(tmp_path)
     server.missing_status = 403
-    result = basinscope.analyze_basins(f"s3://bucket/clusters{suffix}")
-    assert result.rows.equals(basinscope.analyze_basins(clusters).rows)
+    result = basinscope.analyze_basins(f"s3://bucket/clusters{suffix}", draws=0)
+    assert result.rows.equals(basinscope.analyze_basins(clusters, draws=0).rows)
 
 
 def test_prompt_file_is_read_from_mock_hub(server, tmp_path, monkeypatch):

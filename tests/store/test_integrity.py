@@ -28,7 +28,6 @@ def delete_file(path):
 CORRUPTIONS = [flip_bit, truncate_file, delete_file]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("corrupt_file", CORRUPTIONS)
 def test_corrupt_chunk_is_reported_and_only_its_window_is_recomputed(store, prompts, llama, cli, corrupt_file):
     expected = basinscope.open(store).vectors(2)
@@ -49,8 +48,9 @@ def test_corrupt_chunk_is_reported_and_only_its_window_is_recomputed(store, prom
     assert compute_relative_error(basinscope.open(store).vectors(2), expected) < 1e-5
 
 
-@pytest.mark.parametrize("corrupt_file", CORRUPTIONS)
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "corrupt_file", [flip_bit, *(pytest.param(function, marks=pytest.mark.slow) for function in CORRUPTIONS[1:])]
+)
 def test_corruption_of_any_file_is_detected_and_repaired(store, prompts, llama, corrupt_file):
     paths = [path for path in sorted(store.rglob("*")) if path.name.startswith(("c.", "zarr.json"))]
     assert len(paths) > 30
