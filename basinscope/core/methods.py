@@ -24,8 +24,6 @@ class Method:
     _: KW_ONLY
     version: int = 1
     """Increment it when the output changes. Results of another version are neither served nor reported."""
-    faulty_releases: tuple[str, ...] = ()
-    """Unused."""
     title: str | None = None
     """The heading of its report section. An intermediate result has none, and is not reported."""
     description: str = ""

@@ -43,12 +43,12 @@ def test_results_are_packed_and_archive_results_are_cached_externally(clusters, 
     basinscope.analyze_direction(clusters, "group=a", "group=b", name="ab")
     basinscope.pack(clusters, first := tmp_path / f"first{suffix}")
     before = first.read_bytes()
-    expected = basinscope.analyze_basins(first, draws=0).rows
+    expected = basinscope.analyze_basins(first).rows
     assert first.read_bytes() == before
     basinscope.pack(first, second := tmp_path / f"second{suffix}")
     monkeypatch.setenv("BASINSCOPE_CACHE", str(tmp_path / "other cache"))
     monkeypatch.setattr(basins.ClusteringConfig, "run", None)
-    assert basinscope.analyze_basins(second, draws=0).rows.equals(expected)
+    assert basinscope.analyze_basins(second).rows.equals(expected)
     assert np.array_equal(basinscope.open(second).direction("ab"), basinscope.open(clusters).direction("ab"))
 
 
@@ -76,7 +76,7 @@ def test_archive_contains_no_token_user_name_path_or_excluded_prompt(
     monkeypatch.chdir(tmp_path)
     prompts.to_csv(tmp_path / "p.csv", index=False)
     assert cli("capture", tmp_path / "p.csv", "--model", llama.name, "--out", tmp_path / "s").code == 0
-    basinscope.analyze_basins(tmp_path / "s", draws=0)
+    basinscope.analyze_basins(tmp_path / "s")
     basinscope.inject_interpolate(tmp_path / "s", [("p0", "p4")], model=llama, steps=2)
     assert basinscope.pack(tmp_path / "s", tmp_path / f"all{suffix}").summary["results"] == 3
     content = read_all_bytes(tmp_path / f"all{suffix}")
