@@ -40,12 +40,13 @@ def summarize_conditions(rows: pd.DataFrame, relative: bool) -> dict[str, Any]:
             | (table["repetition"] > baseline["repetition"] + _MAX_REPETITION_GAIN)
             | (empty_fractions > empty_fractions[BASELINE_LABEL] + _MAX_EMPTY_GAIN)
         )
-        if alpha_column in table and (label := _suggest_condition(table, alpha_column, tables[measures[0]])):
-            summary |= {"suggested": label, "suggested_alpha": table["alpha"][label]}
+        effects = {name: values for name, values in tables.items() if name in ("match", "score")}
+        if alpha_column in table and (suggestion := _suggest_condition(table, alpha_column, effects)):
+            summary |= suggestion
         elif alpha_column in table:
             notes.append(
-                f"No coefficient clearly changes {measures[0]} without degrading the text. Try other --alphas, another "
-                "--layer or more prompts."
+                f"No coefficient clearly changes {' or '.join(effects)} without degrading the text. Try other "
+                "--alphas, another --layer or more prompts."
             )
     return {"each_condition": table.reset_index().to_dict("records"), **summary, "notes": notes}
 
@@ -58,13 +59,15 @@ def _estimate_proportions(values: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame({"mean": means, "low": centers - margins, "high": centers + margins}).round(12)
 
 
-def _suggest_condition(table: pd.DataFrame, alpha_column: str, effects: pd.DataFrame) -> str | None:
-    """Return the label of the largest change that is not degraded, and whose paired interval excludes 0.
+def _suggest_condition(table: pd.DataFrame, alpha_column: str, effects: dict[str, pd.DataFrame]) -> dict[str, Any]:
+    """Find the largest change that is not degraded and whose paired interval excludes 0, in the first effect with one.
 
-    `effects` is `[conditions, prompts]`. Of equal changes, the smallest coefficient wins.
+    Each of `effects` is `[conditions, prompts]`. Of equal changes, the smallest coefficient wins.
     """
-    changes = estimate_means(effects - effects.loc[BASELINE_LABEL])
     sizes = table[alpha_column].abs()
-    is_candidate = (sizes > 0) & ~table["degraded"] & (changes["low"] * changes["high"] > 0)
-    candidates = changes["mean"].abs()[sizes[is_candidate].sort_values(kind="stable").index]
-    return str(candidates.idxmax()) if len(candidates) else None
+    for name, values in effects.items():
+        changes = estimate_means(values - values.loc[BASELINE_LABEL])
+        if (is_candidate := (sizes > 0) & ~table["degraded"] & (changes["low"] * changes["high"] > 0)).any():
+            label = changes["mean"].abs()[sizes[is_candidate].sort_values(kind="stable").index].idxmax()
+            return {"suggested": label, "suggested_alpha": table["alpha"][label], "suggested_by": name}
+    return {}
