@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from itertools import count, takewhile
 
 import numpy as np
@@ -57,6 +58,20 @@ def time_generation(label: str, model, network, store, samples: int) -> Row:
     return Row(title, seconds["basinscope"], "batched `generate` with a hook", seconds["reference"], remark=remark)
 
 
+def time_scoring(label: str, model, store) -> Row:
+    """The cost of `--match` and `--score`, which is one more forward pass."""
+    texts, run_counter = store.prompts["text"].head(4).tolist(), count()
+
+    def run_generation(**measures: str) -> None:
+        options = {"alphas": np.array(_RELATIVE_ALPHAS) * (1 + 1e-9 * next(run_counter)), "relative": True, **measures}
+        basinscope.inject_generate(store, texts, direction="story", model=model, **options)
+
+    runs = {"scored": partial(run_generation, match="once", score="story"), "plain": run_generation}
+    seconds = time_alternately(runs, _REPEATS)
+    title = f"Scored generation, {label}, {len(texts)} prompts × {len(_RELATIVE_ALPHAS)} coefficients"
+    return Row(title, seconds["scored"], "the same without `--score`", seconds["plain"])
+
+
 def generate_rows() -> Iterator[Row]:
     torch.manual_seed(0)
     for label, name in MODELS.items():
@@ -67,3 +82,5 @@ def generate_rows() -> Iterator[Row]:
             store = basinscope.open(store_path)
             basinscope.analyze_direction(store, "group=story", "group=fact", name="story")
             yield from (time_generation(label, model, network, store, samples) for samples in (1, 4))
+            if name == MODELS["GPT-2"]:
+                yield time_scoring(label, model, store)

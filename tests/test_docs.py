@@ -17,7 +17,7 @@ from tests.support.reference_pages import reference
 
 FIXTURE = ROOT / "tests" / "fixtures" / "format-1.zip"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-REAL_MODELS = {"openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"}
+BLOCK_COUNTS = {"openai-community/gpt2": 12, "HuggingFaceTB/SmolLM2-135M-Instruct": 30}
 
 
 def read_first_code_block(page, language):
@@ -30,10 +30,10 @@ def change_directory(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def manual_model(tmp_path_factory):
+def manual_models(tmp_path_factory):
     texts = [path.read_text("utf-8") for path in sorted(ROOT.glob("basinscope/studies/data/*.csv"))]
     texts += [argument for page in PAGES for command in read_commands(page) for argument in command]
-    return save_manual_model(tmp_path_factory.mktemp("manual-model"), texts)
+    return {name: save_manual_model(tmp_path_factory.mktemp("model"), texts, n) for name, n in BLOCK_COUNTS.items()}
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def manual_model(tmp_path_factory):
     ids=lambda pages: Path(pages[0]).stem,
 )
 @pytest.mark.slow
-def test_shell_examples_run(cli, manual_model, pages):
+def test_shell_examples_run(cli, manual_models, pages):
     copy_example_files()
     prompts = pd.read_csv("examples/prompts.csv").groupby("group").head(7)
     prompts.to_csv("examples/prompts.csv", index=False)
@@ -59,7 +59,7 @@ def test_shell_examples_run(cli, manual_model, pages):
         commands = read_commands(ROOT / page)
         assert commands, page
         for command in commands:
-            command_result = cli(*(manual_model if argument in REAL_MODELS else argument for argument in command))
+            command_result = cli(*(manual_models.get(argument, argument) for argument in command))
             assert command_result.code == 0 and command_result.out, (command, command_result.err)
 
 

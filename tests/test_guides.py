@@ -49,12 +49,8 @@ def test_monitor_guide(cli):
         assert sentence.format(hit_count, scores["positives"], scores["false_positives"], scores["negatives"]) in page
 
 
-def test_probe_and_intervention_guides(cli):
-    """The intervention guide continues with the probe guide's store."""
+def test_probe_guide(cli):
     _, layers, heads, probe = run_guide(cli, "probe")
-    sweep, controls, generation, patches = run_guide(cli, "intervene")
-    page = (DOCS / "guides" / "intervene.md").read_text("utf-8")
-
     accuracies = {row["layer"]: row["accuracy"] for row in layers["rows"]}
     assert [accuracies[0], accuracies[5], layers["summary"]["text_baseline"]] == pytest.approx(
         [0.62, 0.98, 0.5], abs=0.01
@@ -64,24 +60,20 @@ def test_probe_and_intervention_guides(cli):
     (probe_row,) = pd.DataFrame(probe["rows"]).query("layer == 8 and test == 'test'").itertuples()
     assert (probe_row.accuracy, probe_row.text_baseline) == (1, 0.5)
 
-    plural_counts = pd.DataFrame(sweep["rows"]).query("value > 0")["alpha"].value_counts()
-    assert (plural_counts.get(0, 0), plural_counts[30]) == (0, 12)
+
+def test_intervention_guide(cli):
+    _, trace, _, _, sweep, controls = run_guide(cli, "intervene")
+    lines = (DOCS / "guides" / "intervene.md").read_text("utf-8").replace(" to ", "|").splitlines()
+    table_rows = [list(map(float, line.split("|")[1:-1])) for line in lines if re.match(r"\| \d", line)]
+    recoveries = {(row["layer"], row["position"]): row["pooled_recovery"] for row in trace["rows"]}
     effects = pd.DataFrame(sweep["summary"]["each_alpha"]).set_index("alpha")
-    for alpha in 10, 30, 60:
-        (line,) = (line for line in page.splitlines() if line.strip().startswith(f"| {alpha} |"))
-        quoted_values = list(map(float, line.replace(" to ", "|").split("|")[2:-1]))
-        actual = effects.loc[alpha, ["mean_change", "low", "high", "wrong_way", "kl"]].tolist()
+    for layer, *quoted_values in table_rows[:3]:
+        assert [recoveries[layer, "span-last"], recoveries[layer, "last"]] == pytest.approx(quoted_values, abs=0.01)
+    for alpha, *quoted_values in table_rows[3:]:
+        actual = effects.loc[alpha, ["mean_change", "low", "high", "flip_rate", "kl"]].tolist()
         assert actual == pytest.approx(quoted_values, abs=0.01)
-
-    assert [row["crossed"] for row in controls["rows"]] == [True] + [False] * 300
-
-    texts = {(row["id"], row["alpha"]): row["text"] for row in generation["rows"]}
-    assert texts["book", 0].startswith(" is ") and texts["books", 0].startswith(" are ")
-    for key, verb in (("book", 30), " are "), (("books", -30), " is "):
-        assert texts[key].startswith(verb) and f'"{texts[key]}"' in page
-
-    recoveries = {(row["layer"], row["position"]): row["recovery"] for row in patches["rows"]}
-    assert [recoveries[2, 1], recoveries[10, 4]] == pytest.approx([0.98, 0.97], abs=0.01)
+    assert (len(table_rows), sweep["summary"]["prompts"], len(controls["rows"])) == (6, 12, 301)
+    assert [entry["p_value"] for entry in controls["summary"]["each_control"]] == pytest.approx([1 / 101] * 3)
 
 
 def test_finetune_guide(cli):

@@ -1,5 +1,7 @@
 """The figure of `inject generate`: each condition's effect against the fluency of its text."""
 
+from typing import Any
+
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
@@ -10,7 +12,7 @@ from basinscope.plots.steering import format_metric
 from basinscope.plots.style import COLORS, GRAY, add_legend_below, set_tick_labels
 
 _MAX_CONDITIONS = 30
-_POINT_STYLES = {
+_POINT_STYLES: dict[str, dict[str, Any]] = {
     "suggested": {"color": COLORS[5], "marker": "*", "markersize": 15},
     "steered": {"color": COLORS[0], "marker": "o"},
     "unsteered": {"color": "black", "marker": "s"},
@@ -36,10 +38,12 @@ def draw_generation(panel: SubFigure, result: Result) -> None:
     for axes, effect in zip(panel.subplots(1, len(effects), squeeze=False)[0], effects, strict=True):
         _draw_tradeoff(axes, table, effect)
         axes.set_ylabel(labels[effect].format(escape_control_characters(parameters[effect], 24)))
-        if (limit := result.summary.get("min_fluency")) is not None and (table["fluency"] < limit).any():
-            axes.axvline(limit, color=GRAY, linestyle=":", linewidth=1)
-    kinds = [(kind, style) for kind, style in _POINT_STYLES.items() if kind in table["kind"].to_numpy()]
-    add_legend_below(panel.axes[0], kinds)
+    entries = [(kind, style) for kind, style in _POINT_STYLES.items() if kind in table["kind"].to_numpy()]
+    if (limit := result.summary.get("min_fluency")) is not None and (table["fluency"] < limit).any():
+        entries.append(("lowest accepted fluency", {"color": GRAY, "linestyle": ":"}))
+        for axes in panel.axes:
+            axes.axvline(limit, **entries[-1][1])
+    add_legend_below(panel.axes[0], entries)
     direction = escape_control_characters(result.summary["direction"], 30)
     title = f"Effect against fluency: {direction}"
     if (alpha := result.summary.get("suggested_alpha")) is not None:
@@ -60,6 +64,7 @@ def _draw_tradeoff(axes: Axes, table: pd.DataFrame, effect: str) -> None:
         axes.vlines(x, row[f"{effect}_low"], row[f"{effect}_high"], color=style["color"], alpha=0.35, linewidth=1)
         axes.plot(x, y, linestyle="", **style)
         label = f"{row['coefficient']:g}" if has_coefficient[index] else row["pushes"]
+        label = "" if row["kind"] == "unsteered" else label
         if row["repetition"] >= 0.1:
             label += f"\n{row['repetition']:.0%} repeats"
         text = "\n".join(escape_control_characters(line, 30) for line in label.rsplit("\n", 1))

@@ -12,9 +12,11 @@ from basinscope.core.text import escape_control_characters
 from basinscope.plots.style import (
     COLORS,
     GRAY,
+    TALL_PANEL_HEIGHT,
     add_legend_below,
     draw_placeholder,
     get_group_style,
+    set_panel_height,
     set_tick_labels,
     slice_evenly,
 )
@@ -92,6 +94,8 @@ def draw_sweep(panel: SubFigure, result: Result) -> None:
         "kl": "KL on other prompts, in nats",
     }
     columns = [column for column in labels if column in effects]
+    if len(columns) == len(labels):
+        set_panel_height(panel, TALL_PANEL_HEIGHT)
     all_axes = panel.subplot_mosaic([["curves", column] for column in columns] or [["curves"]])
     _draw_curves(all_axes["curves"], _split_ablation(result.rows)[0], x, "value")
     all_axes["curves"].set(title=_format_title(result, "Dose and response"), ylabel=metric)

@@ -15,6 +15,7 @@ from basinscope.core.result import Result
 from basinscope.core.text import escape_control_characters
 from basinscope.prompts.selection import describe_spelling_variants
 from basinscope.report.formatting import format_count
+from basinscope.store.catalog.options import list_read_fits
 from basinscope.store.reader import StoreReader
 from basinscope.store.schema.manifest import ActivationKey
 
@@ -93,7 +94,7 @@ def _list_source_columns(store: StoreReader, result: Result) -> list[str]:
     """The scores of a saved fit predict the columns that it was fitted on, so those count too."""
     catalog, parameters = store.catalog, result.parameters
     columns = catalog.list_read_columns(parameters)
-    if result.method == SCORE.name and (item := catalog.find_fit(str(parameters.get("using")))):
+    for item in filter(None, map(catalog.find_fit, list_read_fits(parameters))):
         columns += catalog.list_read_columns(item.origin.parameters)
     return columns
 

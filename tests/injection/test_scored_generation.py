@@ -164,6 +164,7 @@ def test_empty_continuations_have_no_scores(setup, monkeypatch):
     assert_figure_shows(result)
 
 
+@pytest.mark.slow
 def test_command_prints_intervals_and_the_report_shows_the_figure(checkpoint, cli, tmp_path):
     SteeringFixture(store := tmp_path / "s", PROMPTS, checkpoint("llama"), layer=1)
     options = ["--direction", "ab", "--where", "group=c", "--match", "<b>|[a-m]", "--max-new-tokens", 2]

@@ -7,8 +7,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from tests.support.tiny_models import BOS, CHAT_TEMPLATE, END
 
 
-def save_manual_model(directory, texts):
-    """Save 12 blocks and one token for each word of `texts`, so that the examples' layers and targets are valid."""
+def save_manual_model(directory, texts, block_count):
+    """Save a model with one token for each word of `texts`, so that the examples' targets are valid."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -22,7 +22,7 @@ def save_manual_model(directory, texts):
         "gpt2",
         vocab_size=tokenizer.get_vocab_size(),
         hidden_size=32,
-        num_hidden_layers=12,
+        num_hidden_layers=block_count,
         num_attention_heads=4,
         initializer_range=0.2,
         bos_token_id=BOS,
