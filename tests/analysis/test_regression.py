@@ -73,3 +73,16 @@ def test_predictions_are_held_out_and_find_planted_errors(tmp_path):
     drawn = result.plot().subfigs[0].axes[-1].images[0].get_array()
     np.testing.assert_allclose(drawn, confusion_matrix(labels, expected, normalize="true"))
     assert len(basinscope.analyze_centroids(store, by="predicted").rows) == 3
+
+
+def test_exported_regression_imports_only_into_a_store_of_its_width(tmp_path):
+    vectors, file = np.random.default_rng(0).standard_normal((20, 4)), tmp_path / "probe.safetensors"
+    for name, width in ("fit", 4), ("same", 4), ("narrow", 3):
+        basinscope.import_vectors(vectors[:, :width], tmp_path / name)
+    basinscope.analyze_probe(tmp_path / "fit", "id", task="regression", name="probe")
+    basinscope.direction_export(tmp_path / "fit", "probe", file)
+    with pytest.raises(basinscope.InputError, match="do not have the model's width, 3"):
+        basinscope.direction_import(tmp_path / "narrow", file, name="probe")
+    basinscope.direction_import(tmp_path / "same", file, name="probe")
+    expected, actual = (basinscope.analyze_score(tmp_path / name, "probe").rows["score"] for name in ("fit", "same"))
+    np.testing.assert_allclose(actual, expected, rtol=1e-5)

@@ -296,6 +296,37 @@ class StoreMachine(RuleBasedStateMachine):
             cells |= model.create_cells("predicted", dict(enumerate(map(str, result.arrays["predicted"].tolist()))))
 
     @rule()
+    def save_difference(self):
+        """The other store is not among those that the rules change."""
+        path, model, overwrite = self.choose_store()
+        name, shift = self.choose(["first", "second"]), np.arange(model.vectors.shape[2]) + self.choose([1, -9])
+        vectors, table = (model.vectors + shift).astype(np.float32), model.captured[["id", "text"]]
+        basinscope.import_vectors(vectors, "other.zarr", prompts=table, overwrite=True)
+        existing, definition = model.items.get(("direction", name)), ("diff", vectors.tobytes())
+        if not (is_refused := existing is not None and existing.definition != definition and not overwrite):
+            unit_vectors = dict.fromkeys(LAYERS, normalize(shift))
+            model.user_items["direction", name] = Item(unit_vectors, definition, None, model.snapshot_inputs(None))
+        self.run_command("analyze diff", path, "other.zarr", name=name, overwrite=overwrite, is_refused=is_refused)
+
+    @rule()
+    def import_exported_probe(self):
+        """A probe or a direction gives the same scores after an export and an import into any store of its model."""
+        source, source_model, _ = self.choose_store()
+        if not (keys := [key for key in source_model.items if key[0] != "column" and source_model.is_current(*key)]):
+            self.save_regression_and_predictions()
+            return
+        (kind, name), (path, model, _) = self.choose(keys), self.choose_store()
+        self.run_command("direction export", source, name, "probe.safetensors", overwrite=True)
+        item, width, new_name = source_model.items[kind, name], source_model.vectors.shape[2], f"imported-{kind}"
+        expected = None
+        if not (is_refused := width != model.vectors.shape[2]):
+            expected = basinscope.analyze_score(path, name, from_store=source).rows["score"]
+            model.user_items[kind, new_name] = Item(item.value, item.definition, width=width)
+        options = {"name": new_name, "overwrite": True, "is_refused": is_refused}
+        if self.run_command("direction import", path, "probe.safetensors", **options):
+            np.testing.assert_allclose(basinscope.analyze_score(path, new_name).rows["score"], expected, atol=1e-4)
+
+    @rule()
     def save_scores(self):
         """An outdated direction still applies, unless the store now holds another model."""
         path, model, _ = self.choose_store()

@@ -20,6 +20,8 @@ class Item:
     is_edited: bool = False
     fit: tuple | None = None
     """For a column of scores: the name of the direction, and `StoreModel.snapshot_fit(name)` at that time."""
+    width: int | None = None
+    """For an imported item, which depends only on the model: the width of its vectors."""
 
 
 @dataclass
@@ -84,6 +86,8 @@ class StoreModel:
 
     def is_current(self, kind, name):
         item = self.items[kind, name]
+        if item.width:
+            return item.width == self.vectors.shape[2]
         if item.fit and item.fit[1] != self.snapshot_fit(item.fit[0]):
             return False
         if kind == "column":
@@ -99,7 +103,9 @@ class StoreModel:
             if kind == "column" and (cells := {key: item.value[key] for key in archive.row_keys if key in item.value}):
                 archive.packed_items[kind, name] = replace(item, value=cells)
         for (kind, name), item in self.items.items():
-            if kind != "column" and item.inputs == archive.snapshot_inputs(item.read_column):
+            if item.width == archive.vectors.shape[2] or (
+                kind != "column" and item.inputs == archive.snapshot_inputs(item.read_column)
+            ):
                 archive.packed_items[kind, name] = item
         return archive
 

@@ -144,6 +144,11 @@ def direction_import(
     """
     reader = open_store(store)
     fit = load_fit_file(reader, file, layer, allow_other_model=allow_other_model)
+    width = reader.get_width(fit.settings.site)  # checked here for a probe without vectors, such as a regression
+    if any(array.shape[-1:] != (width,) for key, array in fit.estimator.items() if key.startswith("weights/")):
+        raise InputError(
+            f"The weights in {fit.name} do not have the model's width, {width}. Use a probe of this model."
+        )
     vectors = {layer: vector for layer, vector in fit.vectors.items() if vector.any()}
     origin, settings = reader.catalog.create_origin(IMPORT_METHOD, {"file": fit.name}, []), fit.settings
     notes = reader.catalog.save_direction(
