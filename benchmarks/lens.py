@@ -40,7 +40,7 @@ def count_named_intents(table: pd.DataFrame, tokens: dict[str, list[str]]) -> in
 
 
 @torch.inference_mode()
-def rank_with_hooks(network, layer: int, texts: list[list[int]], vectors: np.ndarray, step: float, start=None):
+def rank_with_hooks(network, layer: int, texts: list[list[int]], vectors: np.ndarray, step: float):
     """The peer: two batched passes for each vector, with the head applied once, to their difference."""
     block = next(m for m in network.base_model.children() if isinstance(m, torch.nn.ModuleList))[layer]
     token_ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, texts)), batch_first=True)
@@ -50,9 +50,7 @@ def rank_with_hooks(network, layer: int, texts: list[list[int]], vectors: np.nda
             offset = is_edited * (sign * step * vector / vector.norm())
             with block.register_forward_hook(lambda _, __, hidden, offset=offset: hidden + offset):
                 states = network.base_model(token_ids, use_cache=False).last_hidden_state
-            means.append(
-                sum(row[start or len(ids) // 2 : len(ids)].mean(0) for row, ids in zip(states, texts, strict=True))
-            )
+            means.append(sum(row[len(ids) // 2 : len(ids)].mean(0) for row, ids in zip(states, texts, strict=True)))
     return network.get_output_embeddings()(torch.stack(means[::2]) - torch.stack(means[1::2])).topk(10).indices
 
 
@@ -79,22 +77,17 @@ def generate_rows() -> Iterator[Row]:
             yield Row(work, seconds["ours"], "batched hooks on the same texts", seconds["hooks"])
 
 
-def measure_split(name: str, model, network, split: int, directory: Path) -> dict[str, object]:
+def measure_split(name: str, model, split: int, directory: Path) -> dict[str, object]:
     table, layer = read_intents(split), LAYERS[name]
     basinscope.capture_prompts(table, model, path := directory / f"{name}-{split}", layer=layer, tokens="mean")
     rows = basinscope.inject_lens(path, by="category", method="jacobian", top=10, model=model).rows
     tokens = {"Jacobian": rows.groupby("id")["token"].agg(list).to_dict()}
+    # The command's logit lens does not subtract the overall mean, so it would not read the same vectors.
     states = basinscope.open(path).vectors(layer)
-    centroids = pd.DataFrame(states := states - states.mean(0)).groupby(table["category"].to_numpy()).mean()
-    ranked_ids = {"logit": model.apply_output_head(centroids.to_numpy(), lambda logits, _: logits.topk(10).indices)}
-    if network is not None:
-        sentences = model.tokenizer(get_data_path("wikipedia_sentences.txt").read_text().splitlines()[:200]).input_ids
-        texts = [ids[:12] for ids in sentences if len(ids) >= 12][:8]
-        step = 0.3 * np.median(np.linalg.norm(states, axis=1))
-        ranked_ids["small step"] = rank_with_hooks(network, layer, texts, centroids.to_numpy(), step, 4)
-    for method, token_ids in ranked_ids.items():
-        texts = [[model.tokenizer.decode([index]) for index in row] for row in token_ids.tolist()]
-        tokens[method] = dict(zip(centroids.index, texts, strict=True))
+    centroids = pd.DataFrame(states - states.mean(0)).groupby(table["category"].to_numpy()).mean()
+    token_ids = model.apply_output_head(centroids.to_numpy(), lambda logits, _: logits.topk(10).indices)
+    texts = [[model.tokenizer.decode([index]) for index in row] for row in token_ids.tolist()]
+    tokens["logit"] = dict(zip(centroids.index, texts, strict=True))
     counts = {method: count_named_intents(table, method_tokens) for method, method_tokens in tokens.items()}
     return {"model": name, "layer": layer, "split": split, "intents": len(centroids), **counts}
 
@@ -102,15 +95,11 @@ def measure_split(name: str, model, network, split: int, directory: Path) -> dic
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--splits", type=int, nargs="+", default=range(SPLIT_COUNT), choices=range(SPLIT_COUNT))
-    parser.add_argument("--small-step", action="store_true", help="also try 8 texts of 12 tokens with a small step")
-    arguments, rows = parser.parse_args(), []
+    splits = parser.parse_args().splits
     with tempfile.TemporaryDirectory() as directory:
         for name in LAYERS:
             model = basinscope.load_model(MODELS[name])
-            load_network = AutoModelForCausalLM.from_pretrained
-            network = load_network(MODELS[name], dtype=torch.float32) if arguments.small_step else None
-            rows += [measure_split(name, model, network, split, Path(directory)) for split in arguments.splits]
-            show(rows)
+            show([measure_split(name, model, split, Path(directory)) for split in splits])
 
 
 if __name__ == "__main__":
