@@ -118,7 +118,8 @@ class PatchGrid:
                     trials.append((metric, aligned.pair.target.token_ids, edits))
                     cells.append((index, cell))
 
-        progress_callback(self.count_cells(pairs) - len(trials))  # the other cells need no run
+        if trials:  # the other cells need no run
+            progress_callback(self.count_cells(pairs) - len(trials))
         patched_values = measure_trials(self.session, trials, progress_callback).values
         for (index, cell), value in zip(cells, patched_values, strict=True):
             grids[index][cell] = value
