@@ -116,7 +116,7 @@ def _merge_answers(answers: Sequence[tuple[int, ...]]) -> list[Answer]:
     answers = list(dict.fromkeys(answers))
     answers = [ids for ids in answers if not any(ids[:length] in answers for length in range(1, len(ids)))]
     single_ids = tuple(ids[0] for ids in answers if len(ids) == 1)
-    sequences = [tuple((token_id,) for token_id in ids) for ids in answers if len(ids) > 1]
+    sequences: list[Answer] = [tuple((token_id,) for token_id in ids) for ids in answers if len(ids) > 1]
     return [(single_ids,), *sequences] if single_ids else sequences
 
 

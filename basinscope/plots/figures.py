@@ -25,6 +25,8 @@ def draw_figure(result: Result, path: str | Path | IO[bytes] | None, dpi: int = 
     if method is None or method.plot is None:
         raise InputError(f"A result of {result.method} has no figure.")
     layer_summaries = result.summary.get("by_layer", ()) if method.plots_each_layer else ()
+    # A prompt's own column may have the name of an optional one of the result, such as `low`.
+    result = replace(result, rows=result.rows.drop(columns=result.summary.get("prompt_columns", []), errors="ignore"))
     layer_results = [_select_layer(result, summary) for summary in layer_summaries] or [result]
     drawn_results = layer_results[slice_evenly(len(layer_results), _MAX_PANELS)]
     plots = [(method.load_plot(), layer_result) for layer_result in drawn_results]

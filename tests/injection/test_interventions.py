@@ -12,6 +12,7 @@ from basinscope import InputError
 from basinscope.core.methods import get_method
 from basinscope.store.opening import open_store
 from tests.injection.test_steering import SteeringFixture
+from tests.support.figures import assert_figure_shows
 from tests.support.real_models import GPT2
 
 FACTS = pd.DataFrame(
@@ -133,6 +134,12 @@ def test_ablation_alone_has_one_row_and_one_point_for_each_prompt(setup):
     (points,) = result.plot().subfigs[0].axes[0].collections
     assert result.rows["id"].equals(FACTS["id"])
     np.testing.assert_allclose(points.get_offsets(), result.rows[["baseline", "value"]])
+
+
+def test_figures_ignore_prompt_columns_with_the_names_of_optional_ones(setup):
+    options = {"prompt_file": FACTS[:1].assign(low="text", ablated="yes"), "target": "x"}
+    assert_figure_shows(setup.run("threshold", fraction=1.1, max_alpha=4, **options))
+    assert_figure_shows(setup.run("sweep", alphas=[1, 2], **options))
 
 
 def test_fixed_answers_of_several_tokens_match_hooks(setup):
