@@ -1,5 +1,7 @@
 """The figure of `analyze diff`."""
 
+from typing import Any
+
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
@@ -8,6 +10,8 @@ from basinscope.core.layers import get_layer_depth
 from basinscope.core.result import Result
 from basinscope.plots.charts import set_layer_axis
 from basinscope.plots.style import COLORS, add_legend_below, draw_placeholder, set_tick_labels
+
+_MEDIAN_STYLE: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1}
 
 
 def draw_diff(panel: SubFigure, result: Result) -> None:
@@ -27,13 +31,12 @@ def draw_diff(panel: SubFigure, result: Result) -> None:
 
 
 def _draw_most_changed(axes: Axes, result: Result) -> None:
-    prompts, median_style = result.summary["most_changed"], {"color": "black", "linestyle": "--", "linewidth": 1}
-    if not prompts:
+    if not (prompts := result.summary["most_changed"]):
         draw_placeholder(axes, "Every prompt has the same difference.")
         return
     axes.barh(range(len(prompts)), [prompt["change"] for prompt in prompts], color=COLORS[0])
     set_tick_labels(axes.yaxis, [prompt["text"] or prompt["id"] for prompt in prompts], 44, fontsize=8)
     axes.invert_yaxis()
-    axes.axvline(result.summary["median_change"], **median_style)
+    axes.axvline(result.summary["median_change"], **_MEDIAN_STYLE)
     axes.set(title=f"Changed most at layer {result.summary['layer']}", xlabel="change beyond the mean difference")
-    add_legend_below(axes, [("median prompt", median_style)])
+    add_legend_below(axes, [("median prompt", _MEDIAN_STYLE)])
