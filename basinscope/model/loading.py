@@ -179,7 +179,8 @@ class Model:
 
     def apply_output_head(self, vectors: np.ndarray, metric: LogitMetric) -> np.ndarray:
         """Return `metric` of the logits of each output of the last block. It loads the blocks only if it must."""
-        if "engine" not in vars(self) and (head := self._output_head):
+        # The engine's CPU kernels round differently, so a CPU keeps one path. A GPU may lack memory for a second head.
+        if (self.device == "cpu" or "engine" not in vars(self)) and (head := self._output_head):
             logits = head.compute_logits(vectors)
             return metric(logits, logits[:, :0]).cpu().numpy()
         requests = [Request([0], [ReplaceEdit(self.block_count - 1, vector)], metric=metric) for vector in vectors]
