@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import basinscope
 from basinscope.core.errors import InputError
 from basinscope.core.outputs import check_output_paths, expand_user, resolve_path
+from basinscope.core.progress import show_status
 
 if TYPE_CHECKING:
     from basinscope import Result
@@ -86,7 +87,8 @@ class Invocation:
         if csv is not None:
             result.to_csv(csv)
         if plot is not None:
-            result.plot(plot)
+            with show_status("Drawing the figure", not is_quiet):
+                result.plot(plot)
         if not is_quiet:
             self.print_result(result, options["as_json"], csv, plot)
         if self.check_result:

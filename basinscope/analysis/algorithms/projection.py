@@ -100,6 +100,8 @@ def compute_umap_layout(distances: PairwiseDistances, rng: np.random.Generator) 
         warnings.filterwarnings("ignore", r"Tensorflow not installed|precomputed_knn\[2\]")
         from umap import UMAP
 
-        umap = UMAP(neighbor_count, precomputed_knn=neighbors, random_state=int(rng.integers(2**31)), n_jobs=1)
+        # The layout of umap-learn 0.5, which is still the default. Changing it requires a new version of the method.
+        seed = int(rng.integers(2**31))
+        umap = UMAP(neighbor_count, precomputed_knn=neighbors, random_state=seed, n_jobs=1, compatibility_layout=True)
         layout = umap.fit_transform(distinct.points)
     return layout[np.searchsorted(distances.distinct_indices, distances.first_copy)].astype(np.float64)
