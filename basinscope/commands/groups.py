@@ -19,8 +19,8 @@ _HELP_SECTIONS = {
         "The studies' experiments": "study",
     },
     "analyze": {
-        "Main commands": "clusters nearest probe score diff basins",
-        "Maps, layers and directions": "project layers centroids compare direction cosines",
+        "Main commands": "clusters nearest probe score direction diff basins",
+        "Maps, layers and directions": "project layers centroids compare cosines",
         "The studies' experiments": "detours voids local trajectories",
     },
     "inject": {
