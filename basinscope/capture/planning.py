@@ -131,8 +131,7 @@ def plan_capture(
     if base is not None and base.manifest.format < 3 and row_formatter.has_prefill_fields:
         conflicts.append("prefills (an earlier release did not fill in {NAME})")
     range_choices = list(filter(has_stored_positions, choices))
-    prompt_columns = {name.strip().casefold() for name in prompts.chat_columns | {text_column or ""}} - {""}
-    is_text_renamed = template is not None or bool(prompt_columns - {"text"})
+    is_text_renamed = template is not None or prompts.uses_other_text_column(text_column)
     builder = TokenTableBuilder(
         model, formatting, chat_time, range_choices, is_text_renamed, prompts.json_columns, prompts.is_legacy
     )

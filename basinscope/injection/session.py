@@ -155,6 +155,10 @@ class InjectionSession:
         """Whether new prompts are rendered as in releases up to 0.3.0, which captured the stored ones."""
         return uses_legacy_rendering(self.store.provenance)
 
+    @property
+    def has_template(self) -> bool:
+        return bool(self.store.manifest.options.get("template"))
+
     @cached_property
     def stored_format(self) -> PromptFormat:
         """The chat and BOS settings of the store's capture, with their fields not filled in."""

@@ -39,7 +39,10 @@ class TokenLocator:
     def locate_new(
         self, table: pd.DataFrame, contents: Sequence[str | Messages], formats: Sequence[PromptFormat]
     ) -> list[range]:
-        """`table` has the `id` and the columns of each of `contents`, which `formats` render."""
+        """`table` has the `id` and the columns of each of `contents`, which `formats` render.
+
+        Its `text` is that of `restore_text_column`.
+        """
         if not contents:
             return []
         choice = self._resolve_choice(table)
@@ -53,11 +56,13 @@ class TokenLocator:
         if is_imported(store):
             return self.locate_new(table, table["text"].tolist(), [self.session.formatter.shared_format] * len(table))
         choice, stored = self._resolve_choice(table), store.tokens.select_rows(np.array(rows, dtype=np.int64))
-        if not has_stored_positions(choice) or not len(table):
+        # The store does not record whether `--text-column` renamed the file's `text` to `source_text`.
+        is_ambiguous = get_span_column(choice) == "text" and "source_text" in table and not self.session.has_template
+        if not has_stored_positions(choice) or not len(table) or (is_ambiguous and choice in stored.ranges):
             return self._get_ranges(stored, choice, table["id"])
         builder = self._create_builder(choice, is_chat=self.session.stored_format.chat)
         formatting = replace(builder.formatting, truncate=bool(store.manifest.options.get("truncate")))
-        builder = replace(builder, formatting=formatting)
+        builder = replace(builder, formatting=formatting, is_text_renamed=self.session.has_template)
         formats = builder.fill_formats(table)
         contents = _recover_contents(builder, table, formats, stored)
         if None not in contents:
@@ -82,7 +87,6 @@ class TokenLocator:
             formatting,
             session.resolve_chat_time(formatting) if is_chat else None,
             [choice] if has_stored_positions(choice) else [],
-            is_text_renamed=bool(session.store.manifest.options.get("template")),
             is_legacy=session.is_legacy,
             option=self.option,
             includes_first_token=self.includes_first_token,
@@ -102,9 +106,8 @@ class TokenLocator:
 def _build_tokens(
     builder: TokenTableBuilder, table: pd.DataFrame, contents: Sequence[Any], formats: Sequence[PromptFormat]
 ) -> TokenTable:
-    texts = [content if isinstance(content, str) else "" for content in contents]
     table = table.reset_index(drop=True).fillna("")
-    return builder.build(table if "text" in table else table.assign(text=texts), dict(enumerate(contents)), formats)[0]
+    return builder.build(table if "text" in table else table.assign(text=""), dict(enumerate(contents)), formats)[0]
 
 
 def _recover_contents(

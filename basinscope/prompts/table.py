@@ -53,6 +53,10 @@ class PromptTable:
         """The columns of `table` that hold `chats` as JSON. It renames a source column `text`."""
         return sorted("source_text" if name == "text" else name for name in self.chat_columns)
 
+    def uses_other_text_column(self, text_column: str | None) -> bool:
+        """Whether `text_column`, or the column of `chats`, is not `text`."""
+        return any(name.strip().casefold() not in ("", "text") for name in (*self.chat_columns, text_column or ""))
+
 
 def read_prompts(
     source: PromptSource,

@@ -45,7 +45,7 @@ class TokenTableBuilder:
         """
         prompt_ids, formatting = table["id"].tolist(), self.formatting
         contents = [chats.get(row, text) for row, text in zip(table.index, table["text"], strict=True)]
-        table = self._restore_text_column(table)
+        table = restore_text_column(table, self.is_text_renamed)
         formats = self.fill_formats(table) if formats is None else formats
         includes_first_token = self.includes_first_token or self.is_legacy
         renderer, span_errors = PromptRenderer(self.model, formatting, self.chat_time), list[SpanError]()
@@ -91,14 +91,7 @@ class TokenTableBuilder:
     def fill_formats(self, table: pd.DataFrame) -> list[PromptFormat]:
         """Return each row's format, with the fields of `--system` and `--prefill` filled in."""
         formatter = RowFormatter(self.formatting, list(table), is_legacy=self.is_legacy)
-        return formatter.fill_rows(self._restore_text_column(table), self.json_columns)
-
-    def _restore_text_column(self, table: pd.DataFrame) -> pd.DataFrame:
-        """A span or a prefill that names `text` means the file's column."""
-        source_columns = [name for name in table if re.fullmatch("(source_)+text", name)]
-        if self.is_text_renamed and source_columns:
-            return table.assign(text=table[max(source_columns, key=len)])
-        return table
+        return formatter.fill_rows(restore_text_column(table, self.is_text_renamed), self.json_columns)
 
     def add_missing_ranges(self, stored: TokenTable, table: pd.DataFrame, chat_columns: Collection[str]) -> TokenTable:
         """Locate new token choices in stored prompts, by rendering `table`, the stored prompt table, again."""
@@ -113,6 +106,12 @@ class TokenTableBuilder:
                     "cannot be located in it. Pass the prompt file and options of its capture, or choose another --out."
                 )
         return replace(stored, ranges=stored.ranges | tokens.ranges)
+
+
+def restore_text_column(table: pd.DataFrame, is_text_renamed: bool) -> pd.DataFrame:
+    """A span or a prefill that names `text` means the prompt file's column, which `table` may hold as `source_text`."""
+    source_columns = [name for name in table if re.fullmatch("(source_)+text", name)]
+    return table.assign(text=table[max(source_columns, key=len)]) if is_text_renamed and source_columns else table
 
 
 def _parse_stored_chats(table: pd.DataFrame, chat_columns: Collection[str], is_legacy: bool) -> dict[int, Messages]:

@@ -8,6 +8,8 @@ import pytest
 import basinscope
 from basinscope import InputError
 from basinscope.injection.session import InjectionSession
+from basinscope.injection.steering.positions import SteeredPositions
+from basinscope.injection.steering.prompts import SteeringPrompts
 from basinscope.injection.token_positions import TokenLocator
 from basinscope.store.opening import open_store
 
@@ -60,3 +62,23 @@ def test_new_prompts_and_errors_that_name_the_option(tmp_path, llama):
     ):
         with pytest.raises(InputError, match=message):
             locate(choice, text)
+
+
+@pytest.mark.parametrize(
+    ("table", "options"),
+    [
+        (TEXTS, {"template": "Q: {text}!"}),
+        (TEXTS, {"template": "{id}: {text}!"}),
+        (TEXTS.assign(question="Q: " + TEXTS["text"] + "!"), {"text_column": "question"}),
+        (CONVERSATIONS.assign(text=["cat", "old dog"]), {"chat": True}),
+    ],
+)
+def test_span_of_text_is_the_prompt_files_column(tmp_path, llama, table, options):
+    basinscope.capture_prompts(table, llama, tmp_path / "run.zarr", layer=0, tokens="span:text", **options)
+    session = InjectionSession(tmp_path / "run.zarr", llama)
+    expected = [session.store.tokens.get_range("span:text", row) for row in range(2)]
+    for prompt_file in table, None:
+        prompts = SteeringPrompts(
+            session, None, prompt_file, options.get("text_column"), None, False, default_to_store=True
+        )
+        assert SteeredPositions(prompts, "span:text").ranges == expected

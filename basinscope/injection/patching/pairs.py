@@ -20,6 +20,7 @@ from basinscope.prompts.fields import Field, find_field, read_answer
 from basinscope.prompts.selection import find_column, find_rows_by_id, select_rows
 from basinscope.store.reader import StoreReader
 from basinscope.store.schema.token_choices import replace_span_column
+from basinscope.tokenization.table_builder import restore_text_column
 
 
 class PatchPrompt(NamedTuple):
@@ -186,8 +187,9 @@ class PairTable:
 
     def _encode_source_texts(self, contents: list[Any], locator: TokenLocator | None) -> list[PatchPrompt]:
         session = self._session
-        formats = session.formatter.fill_rows(self._sources)
-        table = self._sources.assign(id=self._sources["id"] + f" ({self._options.source_text_column})")
+        table = restore_text_column(self._sources, session.has_template)
+        formats = session.formatter.fill_rows(table)
+        table = table.assign(id=table["id"] + f" ({self._options.source_text_column})")
         token_ids = session.encode(contents, row_formats=formats)
         try:
             spans = locator.locate_new(table, contents, formats) if locator else [range(0)] * len(contents)

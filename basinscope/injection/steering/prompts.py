@@ -20,6 +20,7 @@ from basinscope.model.formatting import PromptFormat, RowFormatter
 from basinscope.prompts.fields import Field, UnknownFieldError, find_field, list_field_names
 from basinscope.prompts.selection import RowCondition, parse_conditions, select_rows
 from basinscope.prompts.table import PromptSource, PromptTable, read_prompts
+from basinscope.tokenization.table_builder import restore_text_column
 
 Texts = str | Sequence[str] | None
 
@@ -50,16 +51,17 @@ class SteeringPrompts:
         if prompt_file is not None:
             prompt_table, is_filled = self._read_file(prompt_file, text_column, use_template)
             unfilled_count = len(self.texts) if is_filled else None
-            self._source_table = prompt_table.table.iloc[select_rows(prompt_table.table, where)]
-            selected_texts = self._source_table["text"]
-            self.contents += [prompt_table.chats.get(row, text) for row, text in selected_texts.items()]
-            self.texts += selected_texts.tolist()
+            selected = prompt_table.table.iloc[select_rows(prompt_table.table, where)]
+            is_text_renamed = is_filled or prompt_table.uses_other_text_column(text_column)
+            self._source_table = restore_text_column(selected, is_text_renamed)
+            self.contents += [prompt_table.chats.get(row, text) for row, text in selected["text"].items()]
+            self.texts += selected["text"].tolist()
             self.notes += prompt_table.notes
             file_formats = [] if raw else self._fill_formats(prompt_table)
         elif where or (default_to_store and not self.texts):
             rows = select_rows(store.prompts, where).tolist()
-            self._source_table = store.prompts.iloc[rows]
-            self.texts += self._source_table["text"].tolist()
+            self._source_table = restore_text_column(store.prompts.iloc[rows], session.has_template)
+            self.texts += store.prompts["text"].iloc[rows].tolist()
             self.contents, self.stored_rows = (list(self.texts), []) if raw else (self.contents, rows)
         if not self.texts:
             raise InputError("A prompt is required: pass --prompt TEXT or --prompts FILE, or select rows with --where.")
@@ -114,11 +116,10 @@ class SteeringPrompts:
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        """Each prompt's `id` and other columns, without its text. A prompt given as an argument has only an `id`."""
+        """Each prompt's `id` and other columns, as in its file. A prompt given as an argument has only an `id`."""
         id_prefix = "prompt-" if len(self._source_table) else ""
         arguments = pd.DataFrame({"id": [f"{id_prefix}{index}" for index in range(self._argument_count)]}, dtype="str")
-        table = pd.concat([arguments, self._source_table], ignore_index=True)
-        return table.drop(columns="text", errors="ignore")
+        return pd.concat([arguments, self._source_table], ignore_index=True)
 
     def get_cache_key(self) -> list[Any]:
         """Together with the store's options and tokens, this determines `token_ids`."""
@@ -139,7 +140,7 @@ class SteeringPrompts:
         They are not cached, so a new annotation does not invalidate a result that needs the model.
         """
         columns = {}
-        for name, values in self.table.drop(columns="id").items():
+        for name, values in self.table.drop(columns=["id", "text"], errors="ignore").items():
             while name in result.rows or name in columns:
                 name = f"prompt_{name}"
             columns[name] = values.array[prompt_indices]
