@@ -188,3 +188,10 @@ def test_invalid_measures_are_rejected(setup, options, message):
     basinscope.analyze_probe(setup.store, by="group", layer=2, name="three")
     with pytest.raises(InputError, match=message):
         run_generation(setup, **options)
+
+
+def test_default_coefficients_do_not_make_a_push_relative(setup):
+    options = {"alphas": None, "match": "a", "pushes": [("ac", 1, 0.5)], "max_new_tokens": 1}
+    with pytest.raises(InputError, match="`alphas`"):
+        run_generation(setup, **options)
+    assert run_generation(setup, relative=True, **options).rows["relative_alpha"].nunique() == 7

@@ -158,10 +158,12 @@ def inject_generate(
     """
     require_at_least("--max-new-tokens", max_new_tokens, 1)
     sampling = _parse_sampling(temperature, top_p, samples, seed)
-    is_scored = match is not None or score is not None
-    if is_scored and direction is not None and alpha is None and alphas is None and not ablate:
+    is_scored, push_specs = match is not None or score is not None, list(pushes)
+    # `relative` also scales the coefficients of `pushes`, so the default must not turn it on for them.
+    has_default = is_scored and direction is not None and (relative or not push_specs)
+    if has_default and alpha is None and alphas is None and not ablate:
         alphas, relative = _DEFAULT_RELATIVE_ALPHAS, True
-    coefficients, push_specs = _parse_coefficients(alpha, alphas), list(pushes)
+    coefficients = _parse_coefficients(alpha, alphas)
     is_malformed = any(isinstance(spec, str) or len(spec) != 3 for spec in push_specs)
     if (
         is_malformed
