@@ -62,5 +62,5 @@ def _compute_baselines(positions: SteeredPositions, answers: PromptAnswers, comp
         all_logits = [first.logits for (first,) in response_groups if first.logits is not None]
         metrics = [PromptMetric.from_logit_metric(create_divergence_metric(logits)) for logits in all_logits]
         measurements = [Measurement(0)] * len(metrics)
-    norms = np.linalg.norm(states.astype(np.float64), axis=2)
+    norms = np.array([np.linalg.norm(prompt_states.astype(np.float64), axis=1) for prompt_states in states])
     return Baselines(states, norms, metrics, *Measurements.from_items(measurements))
