@@ -45,6 +45,7 @@ class TokenLocator:
         """
         if not contents:
             return []
+        self._require_chat(is_chat=formats[0].chat)
         choice = self._resolve_choice(table)
         builder = self._create_builder(choice, is_chat=formats[0].chat)
         return self._get_ranges(_build_tokens(builder, table, contents, formats), choice, table["id"])
@@ -56,6 +57,7 @@ class TokenLocator:
         if is_imported(store):
             return self.locate_new(table, table["text"].tolist(), [self.session.formatter.shared_format] * len(table))
         choice, stored = self._resolve_choice(table), store.tokens.select_rows(np.array(rows, dtype=np.int64))
+        self._require_chat(is_chat=self.session.stored_format.chat)
         # The store does not record whether `--text-column` renamed the file's `text` to `source_text`.
         is_ambiguous = get_span_column(choice) == "text" and "source_text" in table and not self.session.has_template
         if not has_stored_positions(choice) or not len(table) or (is_ambiguous and choice in stored.ranges):
@@ -77,10 +79,12 @@ class TokenLocator:
     def _resolve_choice(self, table: pd.DataFrame) -> str:
         return resolve_span_column(self.choice, list(dict.fromkeys([*table, "text"])))
 
+    def _require_chat(self, *, is_chat: bool) -> None:
+        if self.choice in ("last-user", "response") and not is_chat:
+            raise InputError(f"{self.option} {self.choice} needs prompts that were captured with --chat.")
+
     def _create_builder(self, choice: str, *, is_chat: bool) -> TokenTableBuilder:
         session = self.session
-        if choice in ("last-user", "response") and not is_chat:
-            raise InputError(f"{self.option} {choice} needs prompts that were captured with --chat.")
         formatting = session.stored_format if is_chat else PromptFormat(bos=session.stored_format.bos)
         return TokenTableBuilder(
             session.model,

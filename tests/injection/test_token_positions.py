@@ -62,6 +62,8 @@ def test_new_prompts_and_errors_that_name_the_option(tmp_path, llama):
     ):
         with pytest.raises(InputError, match=message):
             locate(choice, text)
+    with pytest.raises(InputError, match="`at` last-user needs"):
+        TokenLocator(session, "last-user", "--at").locate_stored([0])
 
 
 @pytest.mark.parametrize(
