@@ -14,6 +14,7 @@ import basinscope
 from basinscope import InputError
 from basinscope.injection.generation.summary import summarize_conditions
 from basinscope.injection.generation.text_measures import compute_repetition
+from basinscope.report.saved_results import Omissions, list_shown_results
 from basinscope.store.opening import open_store
 from tests.injection.test_steering import SteeringFixture
 from tests.support.figures import assert_figure_shows
@@ -195,3 +196,16 @@ def test_default_coefficients_do_not_make_a_push_relative(setup):
     with pytest.raises(InputError, match="`alphas`"):
         run_generation(setup, **options)
     assert run_generation(setup, relative=True, **options).rows["relative_alpha"].nunique() == 7
+
+
+def test_one_prompt_gives_no_verdict_on_the_coefficients(setup):
+    notes = run_generation(setup, prompts="It was", match="a", samples=3, max_new_tokens=1).summary["notes"]
+    assert any("at least 2 prompts" in note for note in notes) and not any("No coefficient" in note for note in notes)
+
+
+def test_report_omits_scores_of_a_probe_whose_column_is_omitted(setup):
+    basinscope.analyze_probe(setup.store, by="parity", layer=2, name="private", overwrite=True)
+    result = run_generation(setup, score="private", max_new_tokens=1)
+    for omitted_column, is_shown in ("word", True), ("parity", False):
+        shown_results = list_shown_results(open_store(setup.store), [omitted_column], Omissions())
+        assert (result.cache_key in [item.cache_key for item in shown_results]) == is_shown

@@ -43,6 +43,8 @@ def summarize_conditions(rows: pd.DataFrame, relative: bool) -> dict[str, Any]:
         effects = {name: values for name, values in tables.items() if name in ("match", "score")}
         if alpha_column in table and (suggestion := _suggest_condition(table, alpha_column, effects)):
             summary |= suggestion
+        elif alpha_column in table and rows.index.nunique() == 1:
+            notes.append("Intervals are over prompts, so a suggested coefficient needs at least 2 prompts.")
         elif alpha_column in table:
             notes.append(
                 f"No coefficient clearly changes {' or '.join(effects)} without degrading the text. Try other "
