@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from basinscope.analysis.data.basin_fit import BASINS, STABILITY
-from basinscope.analysis.features.atlas import ATLAS
 from basinscope.analysis.scoring.score import SCORE, TURN_COLUMNS
 from basinscope.core.errors import DamagedStoreError
 from basinscope.core.methods import get_method
@@ -56,7 +55,7 @@ def get_activation_key(result: Result) -> ActivationKey:
 
 def list_shown_results(store: StoreReader, omitted_columns: Collection[str], omissions: Omissions) -> list[Result]:
     """Return the current results that have a section, without any value of `omitted_columns`."""
-    current = [result for result in store.results.list_current_results() if not _lacks_codes(store, result)]
+    current = store.results.list_current_results()
     current_keys = {result.cache_key for result in current}
     for key in (file.key for file in store.results.list_files() if file.key not in current_keys):
         if not _is_intermediate(method_name := key.removeprefix("findings-").partition("-")[0]):
@@ -125,12 +124,6 @@ def list_basin_keys(store: StoreReader) -> list[ActivationKey]:
 def _is_intermediate(method_name: str) -> bool:
     method = get_method(method_name)
     return method is not None and not method.title and not method.command
-
-
-def _lacks_codes(store: StoreReader, result: Result) -> bool:
-    """Return whether `result` is an atlas whose SAE's codes were since replaced or removed."""
-    fingerprints = [codes.fingerprint for codes in store.manifest.codes]
-    return result.method == ATLAS.name and result.summary.get("sae_fingerprint") not in fingerprints
 
 
 def _is_sample_fit(result: Result) -> bool:

@@ -170,4 +170,6 @@ def _build_cache_key(origin: Origin, key: list[Any]) -> str:
     inputs: dict[str, Any] = {"prompts": origin.prompts, "sites": origin.vectors}
     if columns := {name: checksum for name, checksum in origin.columns.items() if checksum}:
         inputs["annotations"] = columns
+    if origin.codes:
+        inputs["codes"] = origin.codes
     return f"{origin.method}-{compute_checksum(to_jsonable([[origin.version, *key], origin.parameters, inputs]))[:32]}"

@@ -1,8 +1,10 @@
+import numpy as np
 import pandas as pd
 import pytest
 
 import basinscope
 from basinscope.core.errors import InputError
+from tests.support.tiny_saes import save_sae
 
 
 @pytest.fixture
@@ -51,3 +53,28 @@ def test_read_only_store_deletes_only_the_users_entries(analyzed, tmp_path, suff
     assert basinscope.info(packed).summary["directions"] == ["ab"] and "centroids" not in list_methods(packed)
     with pytest.raises(InputError, match="read-only"):
         basinscope.results(packed, delete="direction:ab")
+
+
+def test_entries_of_replaced_sae_codes_are_outdated(tmp_path):
+    table = pd.DataFrame({"text": [f"prompt {n}" for n in range(40)], "group": ["a", "b"] * 20})
+    vectors = np.random.default_rng(0).standard_normal((40, 32))
+    basinscope.import_vectors(vectors, store := tmp_path / "run.zarr", prompts=table, layer=1)
+    save_sae(sae := tmp_path / "sae", "standard")
+    basinscope.sae_encode(store, sae)
+
+    def analyze_codes():
+        basinscope.analyze_clusters(store, space="codes", draws=0)
+        basinscope.analyze_basins(store, space="codes", draws=0)
+        basinscope.analyze_probe(store, "group", space="codes", predictions="predicted")
+        assert basinscope.analyze_probe(store, "group", sae=sae).parameters["sae"] == "sae"
+        return basinscope.results(store).rows
+
+    assert set((rows := analyze_codes())["status"]) == {"current"}
+    basinscope.pack(store, tmp_path / "before.zip")
+    assert basinscope.results(tmp_path / "before.zip").rows["status"].tolist() == ["current"] * len(rows)
+    raw_key = basinscope.analyze_centroids(store, by="group").cache_key
+    save_sae(sae, "standard", seed=1)
+    basinscope.sae_encode(store, sae, overwrite=True)
+    current = basinscope.results(store).rows.query("status == 'current' and method != 'outliers'")
+    assert [raw_key.startswith(name) for name in current["name"]] == [True]
+    assert (analyze_codes()["status"] == "current").sum() == len(rows) + 1

@@ -213,7 +213,7 @@ def analyze_probe(
         **({"per_head": True} if per_head else {}),
         "where": parse_conditions(where),
         "space": "codes" if selection.uses_codes else "raw",
-        "sae": sae and str(sae),
+        "sae": sae and code_sets[0] and code_sets[0].sae,  # `sae` may be a local path
         "max_points": max_points,
         "keep_outliers": bool(keep_outliers),
     }
@@ -234,7 +234,6 @@ def analyze_probe(
         ResultContext(opened.results, keys),
         parameters,
         partial(_probe_layers, opened, selection, options, head_count, check_classes, progress),
-        depends_on=[codes.fingerprint for codes in code_sets if codes],
     )
     result.source = opened
     if name is not None:

@@ -43,6 +43,8 @@ class Origin(BaseModel):
     """The `fingerprint` of the weights, and the `width`."""
     vectors: dict[str, str] = {}
     """The checksum of each array that was read, by path."""
+    codes: dict[str, str] = {}
+    """The fingerprint of each SAE whose stored codes were read, by the path of the array that it encoded."""
     prompts: str | None = None
     """The checksum of the captured table. If None, the item applies whatever the table and `vectors` contain."""
     prompt_count: int | None = None

@@ -167,6 +167,7 @@ class CatalogReader:
             result=result,
             model=self.describe_model(),
             vectors={key.path: self._store.get_array_checksum(key) for key in keys},
+            codes=self._get_code_fingerprints(parameters, keys),
             prompts=None if method == IMPORT_METHOD else self._prompts_checksum,
             prompt_count=None if method == IMPORT_METHOD else self._store.manifest.prompts,
             columns={name: self._get_column_checksum(name) for name in columns},
@@ -221,6 +222,9 @@ class CatalogReader:
             return "the store now holds another model"
         if origin.vectors and not keys:
             return "the store lacks the vectors that it was computed from"
+        stored_codes = {(codes.activation_key, codes.fingerprint) for codes in store.manifest.codes}
+        if any((key, origin.codes[key.path]) not in stored_codes for key in keys if key.path in origin.codes):
+            return "the SAE codes that it was computed from were replaced or removed"
         if origin.prompts is None:
             return None
         if origin.prompts != self._prompts_checksum:
@@ -252,6 +256,17 @@ class CatalogReader:
     def _prompts_checksum(self) -> str:
         checksums = self._store.manifest.table_checksums
         return compute_checksum({path: checksum for path, checksum in checksums.items() if "prompts/" in path})
+
+    def _get_code_fingerprints(self, parameters: Mapping[str, Any], keys: Sequence[ActivationKey]) -> dict[str, str]:
+        """Without `space`, the parameter `sae` names files that an injection loads, and not stored codes."""
+        sae, space = parameters.get("sae"), parameters.get("space")
+        if space != "codes" and not (sae and space):
+            return {}
+        return {
+            codes.activation_key.path: codes.fingerprint
+            for codes in self._store.manifest.codes
+            if codes.activation_key in keys and sae in (None, codes.sae)
+        }
 
     def _get_column_checksum(self, name: str) -> str | None:
         """None for a column of the prompt file, which `_prompts_checksum` covers."""
