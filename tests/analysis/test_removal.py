@@ -110,3 +110,18 @@ def test_direction_is_that_of_the_residuals(data, tmp_path, monkeypatch):
     np.testing.assert_allclose(basinscope.analyze_score(store, file).rows["score"], expected, atol=1e-3)
     means = basinscope.analyze_centroids(store, by="ending", direction="d").rows["mean_score"]
     np.testing.assert_allclose(means, expected.mean(), atol=1e-3)
+
+
+def test_scores_are_outdated_when_the_removed_column_changes(data, tmp_path):
+    store, vectors, columns = data
+    basinscope.analyze_direction(store, "topic=a", "topic=b", remove="ending", name="d")
+    basinscope.direction_export(store, "d", file := tmp_path / "d.safetensors")
+    basinscope.import_vectors(vectors, other := tmp_path / "other")
+    basinscope.annotate(other, pd.DataFrame({"id": range(180), "Ending": columns["ending"]}))
+    scores = basinscope.analyze_score(other, file, name="s").rows["score"]
+    means = basinscope.analyze_centroids(other, by="ending", direction=file).rows["mean_score"]
+    np.testing.assert_allclose(means, scores.mean(), atol=1e-3)
+    basinscope.annotate(other, pd.DataFrame({"id": range(180), "ending": "?"}), overwrite=True)
+    reasons = basinscope.results(other).rows.query("method == 'score'")["reason"]
+    assert reasons.tolist() == ["column 'Ending' has changed"] * 2
+    assert not np.allclose(basinscope.analyze_score(other, file).rows["score"], scores)

@@ -74,7 +74,7 @@ def inherit_from_direction(store: StoreReader, selection: Selection, direction: 
     if settings.layer in stored.get(selection.tokens or settings.tokens, ()):
         options = {"layer": settings.layer, **options}
     if settings.remove is not None:
-        if settings.remove not in store.prompts:
+        if settings.remove.casefold() not in map(str.casefold, store.prompts):
             raise InputError(
                 f"Direction {direction.name!r} removes column {settings.remove!r}, which the store lacks. "
                 "Add it with annotate."

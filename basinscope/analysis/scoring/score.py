@@ -99,6 +99,8 @@ def analyze_score(
     if by is not None or (settings.by or "").casefold() in map(str.casefold, opened.prompts):
         by = find_column(opened.prompts.columns, by or settings.by or "")
     parameters: dict[str, Any] = {"using": fit.name, "pool": pool, "by": by, "where": parse_conditions(where)}
+    if settings.remove is not None:
+        parameters["remove"] = settings.remove
     if source is not None:
         parameters["from_store"] = PurePosixPath(source.name).name
     if keys[0].site != "resid" or settings.site != "resid":
@@ -115,8 +117,7 @@ def analyze_score(
         layer_parameters = parameters | {"layer": key.layer, "tokens": key.tokens}
         # These inputs are not among the parameters.
         columns = [prompts[column].tolist() for column in TURN_COLUMNS if column in prompts]
-        removal_codes = settings.remove and scorer.encode_removed_column(np.arange(len(prompts)))
-        inputs = [fit.compute_checksum(), scorer.code_set and scorer.code_set.fingerprint, removal_codes, columns]
+        inputs = [fit.compute_checksum(), scorer.code_set and scorer.code_set.fingerprint, columns]
         compute = partial(_compute_scores, opened, prompts, fit, scorer, layer_parameters)
         context = ResultContext(opened.results, [key])
         return get_or_compute_result(SCORE, context, layer_parameters, compute, depends_on=inputs)
