@@ -62,9 +62,9 @@ class ResultFile:
             return _build_result(self.read_origin(), *decode_payload(self.read_parts()), self.key)
 
     def read_parts(self) -> dict[str, bytes]:
-        """Verifies the document and the parts."""
+        """Verifies the document and the parts, unless `is_legacy`."""
         with self._translate_errors():
-            checksums = [] if self.document and self.is_legacy else _Document.model_validate(self.document).data
+            checksums = [] if self.is_legacy else _Document.model_validate(self.document).data
         return read_parts(self.files, self.key, checksums)
 
     def copy_to(self, target: FileBackend) -> None:

@@ -111,6 +111,7 @@ def test_first_save_converts_a_store_of_release_0_3_0(released, tmp_path):
     archive, expected = released
     shutil.unpack_archive(archive, path := tmp_path / "run.zarr")
     shutil.rmtree(get_cache_directory() / "results")
+    next(path.glob("results/scores-*.json")).write_text("{")  # it is never read, and no command would rewrite it
     assert_state(path, expected["store"])
     origins = basinscope.results(path).rows.set_index("name")["origin"]
     assert origins["basin"] == "basins, of unrecorded vectors"
