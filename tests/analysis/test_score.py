@@ -204,3 +204,13 @@ def test_bad_input_is_a_short_error_and_saves_nothing(monitor, tmp_path, cli, st
     name, *options = command.format(file=file, source=source, truncated=truncated).split()
     assert message in cli("analyze", name, path, *options).get_error_line()
     assert basinscope.results(path).rows.empty
+
+
+def test_true_labels_match_classes_in_any_letter_case(tmp_path):
+    vectors, labels = sample_classes(120, 8, 2)
+    table = pd.DataFrame({"text": [f"prompt{row}" for row in range(120)], "label": np.array(["other", "bank"])[labels]})
+    basinscope.import_vectors(vectors, tmp_path / "a", prompts=table)
+    basinscope.import_vectors(vectors, tmp_path / "b", prompts=table.replace("bank", "Bank"))
+    basinscope.analyze_probe(tmp_path / "a", "label", toward="bank", name="p")
+    summary = basinscope.analyze_score(tmp_path / "b", "p", from_store=tmp_path / "a").summary
+    assert summary["positives"] == labels.sum() and summary["negatives"] == 120 - labels.sum()

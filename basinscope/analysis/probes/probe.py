@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
 from basinscope.analysis.algorithms.points import to_dense
 from basinscope.analysis.algorithms.sampling import create_rng
@@ -64,6 +65,8 @@ PROBE = Method(
 
 _MAX_TRAINING_SETS = 30
 _UNUSED_FOLD = -2
+_MAX_SINGLE_THREAD_SIZE = 1_024
+"""numpy and scipy each have a BLAS whose idle threads spin, so alternating small calls are faster on one thread."""
 _TOP_HEAD_COUNT = 5
 # Each fold also trains the other folds' classifiers, so at chance the accuracy varies more than `accuracy_se` implies.
 _CHANCE_DEVIATION_RATIO = 1.3
@@ -369,7 +372,8 @@ def _probe_layer(dataset: Dataset, vectors: np.ndarray, tasks: dict[str, ProbeTa
     for train_name, task in tasks.items():
         points = FullDataset(dataset.prompts.iloc[task.rows], dataset.rows[task.rows], vectors[task.rows])
         removal = None if remove is None else Removal.create(points, remove)
-        validation = task.cross_validate(points.vectors, removal.compute_residuals if removal else None)
+        with threadpool_limits(1 if min(points.vectors.shape) <= _MAX_SINGLE_THREAD_SIZE else None, "blas"):
+            validation = task.cross_validate(points.vectors, removal.compute_residuals if removal else None)
         records += [{"train": train_name, **record} for record in task.evaluate(validation, dataset.rows)]
         notes += removal.describe() if removal else []
         if len(tasks) == 1:

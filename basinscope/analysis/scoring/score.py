@@ -19,8 +19,8 @@ from basinscope.core.layers import LayerChoice, Site
 from basinscope.core.methods import Method
 from basinscope.core.result import Result
 from basinscope.prompts.columns import read_labels, read_numbers
-from basinscope.prompts.selection import RowCondition, find_column, parse_conditions, select_rows
-from basinscope.store.fits import Fit
+from basinscope.prompts.selection import RowCondition, find_column, normalize_label, parse_conditions, select_rows
+from basinscope.store.fits import Fit, FitSettings
 from basinscope.store.opening import StoreLike, open_store
 from basinscope.store.reader import StoreReader
 from basinscope.store.result_cache import ResultContext, get_or_compute_result
@@ -136,7 +136,7 @@ def _compute_scores(
 ) -> Result:
     settings, by, is_per_token = fit.settings, parameters["by"], parameters["tokens"] == "all"
     rows, threshold, notes = select_rows(prompts, parameters["where"]), scorer.get_threshold(), []
-    actual = None if by is None else _read_actual(prompts[by].iloc[rows], settings.kind == "regression")
+    actual = None if by is None else _read_actual(prompts[by].iloc[rows], settings)
     table = scorer.score_rows(rows)
     by_prompt = select_highest_tokens(table, rows) if is_per_token else table
     if unscored_count := by_prompt["score"].isna().sum():
@@ -181,9 +181,14 @@ def _compute_scores(
     return Result(SCORE.name, table, {**summary, "notes": notes})
 
 
-def _read_actual(values: pd.Series, is_numeric: bool) -> pd.Series:
-    if not is_numeric:
-        return read_labels(values)
+def _read_actual(values: pd.Series, settings: FitSettings) -> pd.Series:
+    """A label that differs from a class only in spelling, such as `Bank` or `1.0`, becomes that class."""
+    if settings.kind != "regression":
+        labels, classes = read_labels(values), {normalize_label(name): name for name in settings.classes}
+        other_labels = set(labels.dropna()) - set(settings.classes)
+        return labels.replace(
+            {label: classes[key] for label in other_labels if (key := normalize_label(label)) in classes}
+        )
     return pd.Series(numbers := read_numbers(values), values.index).where(np.isfinite(numbers))
 
 
