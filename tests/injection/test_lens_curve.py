@@ -80,6 +80,13 @@ def test_long_and_tied_answers_are_noted(answered_store, llama):
     assert "2 answer(s) have several tokens" in notes and "Skipped 1 prompt(s)" in notes and "'p10'" in notes
 
 
+def test_answer_that_starts_with_a_whitespace_token_is_skipped(answered_store, llama):
+    basinscope.annotate(answered_store, pd.DataFrame({"id": ["p3"], "right": [" 5"]}), overwrite=True)
+    result = basinscope.inject_lens(answered_store, target_column="right", answer_prefix="", model=llama)
+    assert "p3" not in set(result.rows["id"]) and result.summary["prompts"] == 11
+    assert any("a whitespace token: ids 'p3'" in note for note in result.summary["notes"])
+
+
 def test_command_reproduces_the_result_until_its_column_changes(cli, answered_store, llama):
     result = basinscope.inject_lens(answered_store, answer_prefix="", model=llama, **COLUMNS)
     command = shlex.split(get_method(result.method).format_command(result, str(answered_store)))[1:]
@@ -99,6 +106,7 @@ def test_command_reproduces_the_result_until_its_column_changes(cli, answered_st
         ({"target_column": "right", "method": "jacobian"}, "takes no"),
         ({"target_column": "right"}, "whether an answer starts with a space"),
         ({"target_column": "right", "against_column": "right", "answer_prefix": ""}, "same token"),
+        ({"target_column": "right", "answer_prefix": " "}, "whitespace token"),
     ],
 )
 def test_invalid_input_raises(answered_store, llama, options, message):

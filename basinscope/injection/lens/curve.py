@@ -32,6 +32,12 @@ LENS_CURVE = Method(
     command="inject lens STORE",
 )
 
+_TIED_ERROR = "Both answers of every prompt start with the same token. Use columns whose tokens differ."
+_BLANK_ERROR = (
+    "The answers start with a whitespace token, and a stored vector predicts only that token. Capture prompts that end "
+    'with the whitespace, and pass --answer-prefix "".'
+)
+
 
 def compute_lens_curve(
     session: InjectionSession, inputs: LensInput, where: list[str], columns: list[str], prefix: str | None
@@ -45,27 +51,33 @@ def compute_lens_curve(
     texts = list(zip(*(read_answer_column(table, field) for field in fields), strict=True))
 
     def compute() -> Result:
+        from basinscope.model.token_ranking import decode_tokens
+
         answers = _tokenize_answers(session, table, texts, prefix)
         ids = pd.Index(table["id"])
         token_ids = np.array([[ids[0] for ids in item.token_ids] for item in answers])
         notes = _list_notes(answers, texts, prefix)
-        is_tied = (token_ids[:, 0] == token_ids[:, -1]) & (len(fields) > 1)
-        if is_tied.all():
-            raise InputError("Both answers of every prompt start with the same token. Use columns whose tokens differ.")
-        if is_tied.any():
-            notes.append(
-                f"Skipped {is_tied.sum():,} prompt(s) whose answers start with the same token: ids "
-                f"{format_choices(ids[is_tied], 5)}."
-            )
-        rows = _read_rows(session, inputs, ids, token_ids)
-        rows = rows[~rows["id"].isin(ids[is_tied])].reset_index(drop=True)
+        token_texts = decode_tokens(session.model, token_ids.ravel().tolist())
+        # Many tokenizers split " 5" into " " and "5", and the probability of that space says nothing about the answer.
+        is_blank = np.array(
+            [any(len(side) > 1 and token_texts[side[0]].isspace() for side in item.token_ids) for item in answers]
+        )
+        is_tied = (token_ids[:, 0] == token_ids[:, -1]) & (len(fields) > 1) & ~is_blank
+        if (is_skipped := is_blank | is_tied).all():
+            raise InputError(_BLANK_ERROR if is_blank.any() else _TIED_ERROR)
+        for mask, cause in (is_blank, "a whitespace token"), (is_tied, "the same token"):
+            if mask.any():
+                examples = format_choices(ids[mask], 5)
+                notes.append(f"Skipped {mask.sum():,} prompt(s) whose answers start with {cause}: ids {examples}.")
+        rows = _read_rows(session, inputs, ids, token_ids, token_texts)
+        rows = rows[~rows["id"].isin(ids[is_skipped])].reset_index(drop=True)
         metric = "logit_diff" if len(fields) > 1 else "log_probability"
         by_layer = {
             name: rows.pivot(index="layer", columns="id", values=name).reindex(inputs.layers)
             for name in (metric, "correct")
         }
         means = estimate_means(by_layer[metric]).assign(accuracy=by_layer["correct"].mean(axis=1))
-        summary: dict[str, Any] = {"prompts": int((~is_tied).sum()), "metric": metric}
+        summary: dict[str, Any] = {"prompts": int((~is_skipped).sum()), "metric": metric}
         summary |= {"each_layer": means.reset_index().to_dict("records"), "notes": [*inputs.notes, *notes]}
         return Result(LENS_CURVE.name, rows, summary)
 
@@ -115,10 +127,10 @@ def _score_tokens(model: Model, vectors: np.ndarray, token_ids: np.ndarray) -> t
     return np.concatenate(log_probabilities, dtype=float).reshape(token_ids.shape), np.concatenate(top_ids)
 
 
-def _read_rows(session: InjectionSession, inputs: LensInput, ids: pd.Index, token_ids: np.ndarray) -> pd.DataFrame:
-    from basinscope.model.token_ranking import decode_tokens
-
-    token_texts, tables = decode_tokens(session.model, token_ids.ravel().tolist()), []
+def _read_rows(
+    session: InjectionSession, inputs: LensInput, ids: pd.Index, token_ids: np.ndarray, token_texts: dict[int, str]
+) -> pd.DataFrame:
+    tables = []
     with track_progress("Reading", inputs.vector_count, session.show_progress) as progress_callback:
         for labels, vectors, _ in inputs.read_blocks():
             block_ids = token_ids[indices := ids.get_indexer(labels["id"])]
