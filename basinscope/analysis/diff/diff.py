@@ -1,6 +1,6 @@
 """`analyze diff`: the mean difference between two models' vectors, and the prompts that deviate most from it."""
 
-from pathlib import PurePosixPath
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -99,7 +99,7 @@ def analyze_diff(
     layers, key, halves = [key.layer for key in keys], keys[0], _assign_halves(base, rows, seed)
     main_layer = base.resolve_layers(layers, None, "")[0]
     parameters = {
-        "other": PurePosixPath(other.name).name,
+        "other": PurePath(other.name).name,
         "other_checksum": compute_checksum([other.get_array_checksum(key) for _, key in key_pairs])[:16],
         "layer": layers if len(layers) > 1 else main_layer,
         "tokens": key.tokens,
