@@ -117,3 +117,19 @@ def test_atlas_of_an_omitted_column_or_a_replaced_sae_is_left_out(atlas_store, t
     save_sae(tmp_path / "sae", "topk", seed=1)
     basinscope.sae_encode(store, tmp_path / "sae", overwrite=True)
     assert not write_page_data(store, page)["atlases"] and "--by secret" not in page.read_text("utf-8")
+
+
+def test_packed_subset_has_the_lens_tokens_of_its_features(atlas_store, llama, tmp_path):
+    store = shutil.copytree(atlas_store[0], tmp_path / "run.zarr")
+    basinscope.inject_lens(store, sae=atlas_store[0].parent / "sae", method="logit", model=llama)
+    basinscope.pack(store, tmp_path / "run.zip", tokens="all")
+    (atlas,) = write_page_data(tmp_path / "run.zip", tmp_path / "page.html")["atlases"]
+    assert all(feature["lens"] for feature in atlas["features"])
+
+
+def test_atlas_of_unlabeled_prompts_is_embedded(atlas_store, tmp_path):
+    store = shutil.copytree(atlas_store[0], tmp_path / "run.zarr")
+    basinscope.annotate(store, pd.DataFrame({"id": ["1"], "group": ["a"]}))
+    result = basinscope.sae_atlas(store, where="id=2")
+    (atlas,) = write_page_data(store, tmp_path / "page.html")["atlases"]
+    assert [feature["index"] for feature in atlas["features"]] == result.summary["featured"]

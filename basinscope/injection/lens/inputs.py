@@ -123,7 +123,7 @@ def select_directions(
         blocks.append(VectorBlock(labels, sign * np.stack([d.get_unit_vector(name) for d, name in pairs]), site))
     fingerprints = {direction.name: direction.fingerprint for direction in directions}
     parameters = {"direction": names, "reverse": reverse, "fingerprints": fingerprints}
-    keys = [store.resolve_activation_key(None, None, None)]
+    keys = _list_origin_keys(store, layers)
     count, sites = len(names) * len(layers), {block.site for block in blocks}
     return LensInput("directions", layers, keys, parameters, count, lambda: iter(blocks), [], sites)
 
@@ -143,8 +143,14 @@ def select_features(sae: SessionSae, features: list[int], layer: LayerChoice, re
         yield VectorBlock(labels, (-1 if reverse else 1) * vectors / np.where(norms, norms, 1), files.site)
 
     parameters = {"sae": files.name, "sae_fingerprint": files.fingerprint, "features": features, "reverse": reverse}
-    keys = [store.resolve_activation_key(None, None, None)]
+    keys = _list_origin_keys(store, layers)
     return LensInput("features", layers, keys, parameters, len(features), read_blocks, [], {files.site})
+
+
+def _list_origin_keys(store: StoreReader, layers: list[Layer]) -> list[ActivationKey]:
+    """The default array, which is replayed, and the arrays at `layers`, so that `pack` keeps the result with them."""
+    keys = (key for key in store.manifest.activation_keys if key.layer in layers)
+    return list(dict.fromkeys([store.resolve_activation_key(None, None, None), *keys]))
 
 
 def _subtract_mean(vectors: np.ndarray, mean: np.ndarray) -> np.ndarray:

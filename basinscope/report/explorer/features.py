@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from basinscope.analysis.data.current_basins import resolve_groups
+from basinscope.analysis.data.current_basins import resolve_column_groups
 from basinscope.analysis.data.sources import read_last_tokens
 from basinscope.analysis.features.atlas import ATLAS, format_neuronpedia_link
 from basinscope.analysis.features.contexts import ContextReader
@@ -76,8 +76,7 @@ class _AtlasEncoder:
         table = table[~table.index.duplicated()].head(2 * MAX_FEATURED)
         block = read_feature_block(self._dataset, table.index.to_numpy())
         names, sizes, counts = [], np.empty(0, int), np.empty((len(table), 0), int)
-        if self._by:
-            groups = resolve_groups(self._dataset, self._by)
+        if self._by and (groups := resolve_column_groups(self._dataset, self._by)):
             names, (counts, sizes) = groups.names, count_active_prompts(self._dataset, block, groups)
         features, remaining_count = [], MAX_ACTIVATIONS // self._atlas_count
         for column, record in enumerate(to_jsonable(table.loc[block.features].to_dict("records"))):
