@@ -120,7 +120,7 @@ def test_steering_result_is_packed_with_its_layer_and_is_outdated_by_a_replaced_
     assert "sweep" in basinscope.write_report(tmp_path / "one.zip", page).summary["sections"]
     assert "--where id=p3" in page.read_text("utf-8")
     assert (
-        "2 saved result" in basinscope.pack(opened_store, tmp_path / "part.zip", where="group=a").summary["notes"][-1]
+        "2 cached result" in basinscope.pack(opened_store, tmp_path / "part.zip", where="group=a").summary["notes"][-1]
     )
     basinscope.analyze_direction(opened_store, "group=b", "group=a", name="ab", overwrite=True)
     sweep = basinscope.results(opened_store).rows.query("method == 'sweep'")
