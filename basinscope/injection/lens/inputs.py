@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from basinscope.analysis.data.current_basins import resolve_groups
+from basinscope.analysis.data.dataset import Dataset
 from basinscope.analysis.data.pipeline import load_dataset
 from basinscope.analysis.data.selection import Selection
 from basinscope.analysis.data.sources import collect_store_notes
@@ -57,12 +58,12 @@ def select_vectors(
     """`center` subtracts the mean of all stored vectors, since `where` may select a single one."""
     rows, notes = _select_rows(store, keys, where)
 
-    def compute_overall_mean(key: ActivationKey) -> np.ndarray:
-        dataset = load_dataset(store, Selection(key.layer, key.tokens, site=key.site))
-        return dataset.full_dataset.compute_means(np.where(dataset.is_inlier, 0, -1), 1)[0]
-
     def read_blocks() -> VectorBlocks:
-        means = {key: compute_overall_mean(key) for key in keys if center}
+        means = {
+            key: _compute_inlier_mean(load_dataset(store, Selection(key.layer, key.tokens, site=key.site)))
+            for key in keys
+            if center
+        }
         windows = np.split(rows, np.flatnonzero(np.diff(rows // store.manifest.window_rows)) + 1)
         for window in windows:
             ids = build_point_table(store, keys[0], window)[["id"]]
@@ -93,8 +94,7 @@ def select_centroids(
             labels = pd.DataFrame({"id": groups.names, "layer": key.layer, "size": sizes})
             centroids = dataset.full_dataset.compute_means(groups.labels, len(groups.names))
             if center:
-                mean = dataset.full_dataset.compute_means(np.where(dataset.is_inlier, 0, -1), 1)[0]
-                centroids = _subtract_mean(centroids, mean)
+                centroids = _subtract_mean(centroids, _compute_inlier_mean(dataset))
             yield VectorBlock(labels, centroids, key.site)
 
     parameters = {"by": column, "tokens": keys[0].tokens, "site": keys[0].site, "keep_outliers": keep_outliers}
@@ -151,6 +151,10 @@ def _list_origin_keys(store: StoreReader, layers: list[Layer]) -> list[Activatio
     """The default array, which is replayed, and the arrays at `layers`, so that `pack` keeps the result with them."""
     keys = (key for key in store.manifest.activation_keys if key.layer in layers)
     return list(dict.fromkeys([store.resolve_activation_key(None, None, None), *keys]))
+
+
+def _compute_inlier_mean(dataset: Dataset) -> np.ndarray:
+    return dataset.full_dataset.compute_means(np.where(dataset.is_inlier, 0, -1), 1)[0]
 
 
 def _subtract_mean(vectors: np.ndarray, mean: np.ndarray) -> np.ndarray:
