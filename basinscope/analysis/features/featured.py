@@ -14,7 +14,7 @@ def select_featured_rows(rows: pd.DataFrame) -> pd.DataFrame:
     order = order.sort_values(["is_dense", "mean"], ascending=[True, False], kind="stable")
     if "auc" in rows:
         order = order.sort_values("auc", ascending=False, kind="stable")
-        order = order.assign(turn=order.groupby("separates").cumcount()).sort_values("turn", kind="stable")
+        order = order.assign(group_rank=order.groupby("separates").cumcount()).sort_values("group_rank", kind="stable")
     return order[rows.columns].head(MAX_FEATURED)
 
 

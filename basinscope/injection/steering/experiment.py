@@ -10,7 +10,7 @@ from basinscope.core.types import ReadLocation
 from basinscope.injection.metrics import MetricSpec
 from basinscope.injection.session import InjectionSession
 from basinscope.injection.steering.context import SteeringContext
-from basinscope.injection.steering.positions import parse_positions
+from basinscope.injection.steering.positions import parse_steered_tokens
 from basinscope.injection.steering.prompts import SteeringPrompts, Texts
 from basinscope.injection.steering.trials import TrialRunner
 from basinscope.prompts.selection import RowCondition
@@ -52,7 +52,7 @@ class SteeringExperiment:
         relative: bool,
     ) -> SteeringExperiment:
         """If the metric or `at` names a column, the prompts default to all of the store's."""
-        span_column = get_span_column(at := parse_positions(at))
+        span_column = get_span_column(at := parse_steered_tokens(at))
         reads_columns = bool(metric.columns or span_column)
         prompts = SteeringPrompts(session, texts, prompt_file, text_column, where, raw, default_to_store=reads_columns)
         if span_column:

@@ -37,7 +37,7 @@ _MODES = {
 """The values of `--at` that are the same for every prompt. Any other value is a token name of `capture --tokens`."""
 
 
-def parse_positions(at: str | int) -> str:
+def parse_steered_tokens(at: str | int) -> str:
     return parse_prompt_tokens(at, "--at", tuple(_MODES))
 
 
@@ -45,7 +45,7 @@ def parse_positions(at: str | int) -> str:
 class SteeredPositions:
     prompts: SteeringPrompts
     at: str
-    """A result of `parse_positions`."""
+    """A result of `parse_steered_tokens`."""
 
     @property
     def is_token_name(self) -> bool:
