@@ -44,6 +44,11 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    """nanobind would report Triton's frozen objects as leaks."""
+    gc.unfreeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def disable_fsync():
     """No test cuts the power. Those that check for a flush replace `os.fsync` themselves."""

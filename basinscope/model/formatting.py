@@ -2,28 +2,26 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import lru_cache
-from itertools import accumulate, batched, chain, pairwise
-from operator import attrgetter, itemgetter
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from basinscope.core.errors import InputError
+from basinscope.model.batch_tokenization import TokenizedText
 from basinscope.model.chat_template import ChatRenderer, Messages, TemplateSource
-from basinscope.model.prefixes import TokenizedText, tokenize_prefix_once
 from basinscope.prompts.conversations import SYSTEM_COLUMNS
 from basinscope.prompts.fields import FieldTemplate, decode_json, resolve_field
 
 if TYPE_CHECKING:
     import pandas as pd
-    from tokenizers import Tokenizer
 
-_BATCH_SIZE = 1_024
+_BATCH_CHARACTERS = 1 << 20
 
 
 class TokenizerLike(Protocol):
@@ -162,22 +160,6 @@ class PromptRenderer:
         return self._get_renderer(tools_json).render_prompt(prompt_id, messages, formatting.prefill)
 
 
-def tokenize_batch(tokenizer: Tokenizer, texts: list[str], add_special_tokens: bool) -> list[TokenizedText]:
-    """Tokenize `texts` on all cores, without the padding or truncation that a tokenizer.json may configure."""
-    if tokenizer.padding or tokenizer.truncation:  # a setter raises while another thread is tokenizing
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-
-    def tokenize(texts: list[str]) -> list[TokenizedText]:
-        encodings = tokenizer.encode_batch(texts, add_special_tokens=add_special_tokens)
-        ends = np.fromiter(map(itemgetter(1), chain.from_iterable(map(attrgetter("offsets"), encodings))), np.int32)
-        bounds = pairwise(accumulate(map(len, encodings), initial=0))
-        return [(encoding.ids, ends[start:stop]) for encoding, (start, stop) in zip(encodings, bounds, strict=True)]
-
-    is_joinable = type(tokenizer.model).__name__ == "BPE" and not add_special_tokens
-    return tokenize_prefix_once(tokenize, texts) if is_joinable else tokenize(texts)
-
-
 def create_renderer(model: TokenizerLike, formatting: PromptFormat, chat_time: datetime | None = None) -> ChatRenderer:
     """`chat_time` is what the template's clock reads, by default the current time."""
     if not model.chat_template:
@@ -226,15 +208,25 @@ def encode_prompts(
     rendered = map(renderer.render, ids, prompts, row_formats, strict=True)
     # The tokenizer releases the GIL, so it runs on later batches while this thread renders and the caller consumes.
     with ThreadPoolExecutor(1) as pool:
-        batches = pool.map(tokenize, batched(rendered, _BATCH_SIZE, strict=False), buffersize=2)
+        batches = pool.map(tokenize, _split_batches(rendered), buffersize=2)
         for prompt_id, ((text, user_end), (token_ids, ends)) in zip(ids, chain.from_iterable(batches), strict=True):
             if token_ids[: len(prefix_ids)] != prefix_ids:
                 token_ids, ends = prefix_ids + token_ids, np.concatenate([prefix_ends, ends])
             if not token_ids:
                 raise InputError(f"Prompt {prompt_id!r} has no tokens. Give it text, or remove it.")
-            ends = np.maximum.accumulate(ends, dtype=np.int32)
             encoded = EncodedPrompt(text, token_ids, ends, find_token_ending_at(ends, user_end))
             yield _fit_to_context(prompt_id, encoded, model.context, formatting)
+
+
+def _split_batches(rendered: Iterable[tuple[str, int]]) -> Iterator[list[tuple[str, int]]]:
+    batch, character_count = [], 0
+    for item in rendered:
+        batch.append(item)
+        if (character_count := character_count + len(item[0])) >= _BATCH_CHARACTERS:
+            yield batch
+            batch, character_count = [], 0
+    if batch:
+        yield batch
 
 
 def find_token_ending_at(ends: np.ndarray, offset: int) -> int:

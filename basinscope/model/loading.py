@@ -28,12 +28,12 @@ from transformers.utils import logging
 
 from basinscope.core.errors import InputError, format_choices
 from basinscope.core.types import Dtype
+from basinscope.model.batch_tokenization import TokenizedText, tokenize_batch
 from basinscope.model.chat_template import TemplateSource
 from basinscope.model.checkpoint import Checkpoint, compute_file_digest, get_context_length, translate_load_errors
 from basinscope.model.devices import choose_device, choose_device_map, get_weight_memory, release_memory
 from basinscope.model.edits import ReplaceEdit
 from basinscope.model.engine import Engine
-from basinscope.model.formatting import TokenizedText, tokenize_batch
 from basinscope.model.head.output_head import OutputHead, load_output_head
 from basinscope.model.lora import apply_adapter, check_adapter_shapes
 from basinscope.model.metadata_cache import get_library_versions

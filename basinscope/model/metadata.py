@@ -9,9 +9,9 @@ from tokenizers import Tokenizer
 
 from basinscope.core.errors import InputError
 from basinscope.model import AdapterSource, require_model_extra
+from basinscope.model.batch_tokenization import TokenizedText, tokenize_batch
 from basinscope.model.chat_template import TemplateSource
 from basinscope.model.checkpoint import Checkpoint, Repository, get_context_length, translate_load_errors
-from basinscope.model.formatting import TokenizedText, tokenize_batch
 
 
 class ModelMetadata:

@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -66,17 +67,19 @@ def split_delimited(text: str, default_separator: str, header_names: Collection[
     """Split `text` into rows. Prefers the separator that yields a header, and then the one with the most columns."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_CELL_CHARACTERS))
 
+    @cache
+    def read_top_rows(separator: str) -> list[Row]:
+        return list(islice(_split_rows(text, separator, strict=False), _HEADER_SEARCH_ROWS))
+
     def score_separator(separator: str) -> tuple[bool, int, bool]:
-        top_rows = list(islice(_split_rows(text, separator, strict=False), _HEADER_SEARCH_ROWS))
-        header = find_header(top_rows, header_names)
+        header = find_header(top_rows := read_top_rows(separator), header_names)
         cells = next((row for _, row in top_rows[header:] if _count_filled(row)), [])
         return header is not None, len(cells), separator == default_separator
 
     separator = max(_SEPARATORS, key=score_separator)
     if score_separator(separator)[1] < 2:  # with one column, a comma in a line can only be part of its text
         return list(_split_rows(text, _NO_SEPARATOR))
-    top_rows = list(islice(_split_rows(text, separator, strict=False), _HEADER_SEARCH_ROWS))
-    header_index = find_header(top_rows, header_names)
+    header_index = find_header(top_rows := read_top_rows(separator), header_names)
     header = top_rows[_infer_header(top_rows, "line") if header_index is None else header_index]
     rows = list(_split_rows(text, separator, skipinitialspace=_has_padded_separators(text, separator, header)))
     if separator == "\t":
@@ -136,7 +139,7 @@ def _split_rows(text: str, separator: str, *, strict: bool = True, skipinitialsp
     start = 1
     try:
         for cells in reader:
-            yield start, cells
+            yield start, tuple(cells)  # the garbage collector stops tracking a tuple of strings
             start = reader.line_num + 1
     except csv.Error as error:
         raise InputError(

@@ -4,10 +4,12 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from basinscope.core import limits
@@ -26,7 +28,7 @@ _TEXT_NAMES = ("text", "prompt")
 _KNOWN_NAMES = ("id", "group", "messages", *_TEXT_NAMES)
 _NO_FIELD_ERROR = '--template names no column. Put one in braces, as in "The capital of {country} is".'
 _INVISIBLE_PATTERNS = {
-    "ends in a space or tab": r"[ \t]$",
+    "ends in a space or tab": r"[ \t]\n?\Z",
     "has a no-break space, zero-width space or control character": "[\xa0\u200b\ufeff\\x00-\\x08\\x0e-\\x1f]",
 }
 
@@ -78,7 +80,7 @@ def read_prompts(
     header_names |= set(_TEXT_NAMES if template else ())  # a file may have text instead of the template's columns
     files = _read_sources(source, header_names)
     prompts = PromptTable(pd.DataFrame(), is_legacy=is_legacy)
-    rows, fallback_ids, text_columns = list[dict[str, str]](), dict[int, str](), set[str]()
+    tables, fallback_stems, text_columns = list[pd.DataFrame](), dict[int, str](), set[str]()
     uses_template = [bool(template) and _has_any_column(records, text_names) for records in files]
     for records, has_template_column in zip(files, uses_template, strict=True):
         name = records.source_name
@@ -95,19 +97,20 @@ def read_prompts(
             convert_generated_rows(records, as_messages=is_default and chat)
             file_template = GENERATED_TEMPLATE if is_default and not chat else file_template
         try:
-            builder = _RowBuilder(records, text_column, file_template, chat, needs_text, is_legacy)
-            for location, record in records.rows:
-                row, messages = builder.build_row(location, record)
-                if messages:
-                    prompts.chats[len(rows)] = messages
-                    prompts.chat_columns.add(str(builder.text_column))
-                if "id" not in row:
-                    row["id"], fallback_ids[len(rows)] = str(len(rows)), f"{records.file_stem}-{len(rows)}"
-                if len(files) > 1 and not row.get("group"):
-                    row["group"] = records.file_stem
-                rows.append(row)
+            builder = _TableBuilder(records, text_column, file_template, chat, needs_text, is_legacy)
+            table = builder.build()
         except InputError as error:
             raise type(error)(f"{name}: {error}") from error
+        start = sum(map(len, tables))
+        if builder.chats:
+            prompts.chats |= {start + index: messages for index, messages in builder.chats.items()}
+            prompts.chat_columns.add(str(builder.text_column))
+        if "id" not in table:
+            table["id"] = pd.RangeIndex(start, start + len(table)).astype(str)
+            fallback_stems[len(tables)] = records.file_stem
+        if len(files) > 1:
+            table["group"] = table["group"].replace("", records.file_stem) if "group" in table else records.file_stem
+        tables.append(table)
         text_columns |= builder.text_columns
         prompts.json_columns |= builder.json_columns
         prompts.has_ids |= "id" in builder.columns
@@ -119,19 +122,25 @@ def read_prompts(
             )
     if prompts.empty_rows:
         prompts.notes.append(f"Skipped {prompts.empty_rows:,} empty row(s).")
-    if {row["id"] for index, row in enumerate(rows) if index not in fallback_ids} & set(map(str, fallback_ids)):
-        for index, fallback_id in fallback_ids.items():
-            rows[index]["id"] = fallback_id
-    columns = dict.fromkeys(["id", "text", *(name for row in rows for name in row)])
-    prompts.table = pd.DataFrame({name: [row.get(name, "") for row in rows] for name in columns})
+    prompts.table = _concatenate_tables(tables, fallback_stems)
     if len(duplicate_ids := prompts.table["id"][prompts.table["id"].duplicated()].unique()):
         raise InputError(
             f"Duplicate ids: {format_choices(duplicate_ids, 5)}. Give each prompt a unique id, or drop the id column."
         )
-    label_columns = [name for name in columns if name not in prompts.json_columns | prompts.chat_columns | text_columns]
+    other_columns = prompts.json_columns | prompts.chat_columns | text_columns
+    label_columns = [name for name in prompts.table if name not in other_columns]
     prompts.notes += describe_spelling_variants(prompts.table, label_columns)
     prompts.notes += _describe_invisible_characters(prompts.table)
     return prompts
+
+
+def _concatenate_tables(tables: list[pd.DataFrame], fallback_stems: Mapping[int, str]) -> pd.DataFrame:
+    """`fallback_stems` has a prefix for each table whose ids are row numbers, in case another table uses one."""
+    table = pd.concat(tables, ignore_index=True).fillna("")
+    stems = pd.Series(np.repeat([fallback_stems.get(index) for index in range(len(tables))], list(map(len, tables))))
+    if (is_numbered := stems.notna()).any() and table["id"][is_numbered].isin(table["id"][~is_numbered]).any():
+        table.loc[is_numbered, "id"] = stems[is_numbered] + "-" + table["id"][is_numbered]
+    return table[list(dict.fromkeys(["id", "text", *table]))]
 
 
 def _describe_invisible_characters(table: pd.DataFrame) -> list[str]:
@@ -163,8 +172,8 @@ def _has_any_column(records: Records, names: Sequence[str]) -> bool:
     return any(name.strip().casefold() in columns for name in names)
 
 
-class _RowBuilder:
-    """Converts one file's records to rows of the table."""
+class _TableBuilder:
+    """Converts one file's records to a table, a column at a time."""
 
     def __init__(
         self,
@@ -176,9 +185,12 @@ class _RowBuilder:
         is_legacy: bool,
     ) -> None:
         self._chat, self._needs_text, self._is_legacy = chat, needs_text, is_legacy
-        keys = dict.fromkeys(chain.from_iterable(record for _, record in records.rows))
-        self._column_names = {key: _normalize_column_name(key) for key in keys}
-        self.columns = list(dict.fromkeys(self._column_names.values()))
+        self._locations = [location for location, _ in records.rows]
+        self._records = [record for _, record in records.rows]
+        names = {key: _normalize_column_name(key) for key in dict.fromkeys(chain.from_iterable(self._records))}
+        if any(key != name for key, name in names.items()):
+            self._records = [_rename_keys(record, names) for record in self._records]
+        self.columns = list(dict.fromkeys(names.values()))
         if len(self.columns) > limits.MAX_COLUMNS:
             raise InputError(f"it has over {limits.MAX_COLUMNS:,} columns. Remove the unused ones.")
         self._template = None
@@ -192,6 +204,7 @@ class _RowBuilder:
         self.text_columns |= {self.text_column} if self.text_column else set()
         self.json_columns = set[str]()
         self.has_list_cells = False
+        self.chats: dict[int, list[Message]] = {}
 
     def _select_text_column(self, text_column: str | None) -> str | None:
         if text_column is not None:
@@ -211,42 +224,59 @@ class _RowBuilder:
             f"cannot tell which of the columns {format_choices(self.columns, 30)} is the text. Choose it with {hint}."
         )
 
-    def build_row(self, location: str, record: dict[str, Any]) -> tuple[dict[str, str], list[dict[str, Any]] | None]:
-        values = {self._column_names[key]: value for key, value in record.items()}
-        if len(values) < len(record):
-            raise InputError(f"two of the columns {format_choices(record)} differ only in case or spaces. Rename one.")
-        row = {name: _convert_to_text(values.get(name), location) for name in self.columns}
-        if "id" in row and is_blank(row["id"]):
-            raise InputError(f"{location} has no id. Give it one, or drop the id column.")
-        if not {str}.issuperset(map(type, values.values())):
-            self.json_columns.update(name for name, value in values.items() if isinstance(value, list | dict))
-        messages = None
+    def build(self) -> pd.DataFrame:
+        columns = {name: self._convert_column(name) for name in self.columns}
+        for location, prompt_id in zip(self._locations, columns.get("id", ()), strict=False):
+            if is_blank(prompt_id):
+                raise InputError(f"{location} has no id. Give it one, or drop the id column.")
+        texts = [""] * len(self._records)
         if self._template:
-            for item in self._fields:
-                # An optional field may be empty, but not absent.
-                if item.column not in values:
-                    raise InputError(f"{location} has no value in {item.column!r}. Fill it in, or remove the row.")
-                if item.path:  # as a column, it serves `span:` and `--by` too
-                    row[item.name] = self._template.format_field(item, values, location)
-            text = _convert_to_text(self._template.fill(values, location), location)
-        elif self.text_column:
-            if messages := self._parse_messages(values.get(self.text_column), location):
-                user_messages = [item for item in messages if item["role"] == "user"]
-                text = _convert_to_text((user_messages or messages)[-1]["content"], location)
-            else:
-                text = self._get_cell_text(values, self.text_column, location)
-            if self.text_column in _TEXT_NAMES and row[self.text_column] == text:
-                del row[self.text_column]
-        else:
-            text = ""
-        if "text" in row:
-            row[next(name for n in range(1, 99) if (name := "source_" * n + "text") not in row)] = row["text"]
-        return {**row, "text": text}, messages
+            texts = self._fill_template(self._template, columns)
+        elif (name := self.text_column) is not None:
+            texts = [
+                value if type(value := record.get(name)) is str and value and "[" not in value else self._read_text(row)
+                for row, record in enumerate(self._records)
+            ]
+            if name in _TEXT_NAMES:  # the source column keeps only the cells that differ from the text
+                cells = columns.pop(name) if columns[name][0] == texts[0] else columns[name]
+                if cells != texts:
+                    columns[name] = ["" if cell == text else cell for cell, text in zip(cells, texts, strict=True)]
+        if "text" in columns:
+            columns[next(name for n in range(1, 99) if (name := "source_" * n + "text") not in columns)] = columns[
+                "text"
+            ]
+        return pd.DataFrame(columns | {"text": texts})
 
-    def _get_cell_text(self, values: Mapping[str, Any], column: str, location: str) -> str:
-        value = values.get(column)
-        if isinstance(value, str) and value:
-            return value
+    def _convert_column(self, name: str) -> list[str]:
+        values: list[Any] = [record.get(name) for record in self._records]
+        types = set(map(type, values))
+        if any(issubclass(value_type, list | dict) for value_type in types):
+            self.json_columns.add(name)
+        if types == {str} and max(map(len, values)) <= limits.MAX_CELL_CHARACTERS:
+            with suppress(UnicodeError):  # the loop below names the row
+                "".join(values).encode()
+                return values
+        return list(map(_convert_to_text, values, self._locations, strict=True))
+
+    def _fill_template(self, template: FieldTemplate, columns: dict[str, list[str]]) -> list[str]:
+        """Return the texts, and add each field with a path to `columns`, where it serves `span:` and `--by` too."""
+        rows = list(zip(self._records, self._locations, strict=True))
+        for item in self._fields:
+            # An optional field may be empty, but not absent.
+            if location := next((location for record, location in rows if item.column not in record), None):
+                raise InputError(f"{location} has no value in {item.column!r}. Fill it in, or remove the row.")
+            if item.path:
+                columns[item.name] = [template.format_field(item, *row) for row in rows]
+        return [_convert_to_text(template.fill(record, location), location) for record, location in rows]
+
+    def _read_text(self, row: int) -> str:
+        """Return the text of a cell that may be empty, a list or a conversation. It adds a conversation to `chats`."""
+        column, location = str(self.text_column), self._locations[row]
+        value = self._records[row].get(column)
+        if messages := self._parse_messages(value, location):
+            self.chats[row] = messages
+            user_messages = [item for item in messages if item["role"] == "user"]
+            return _convert_to_text((user_messages or messages)[-1]["content"], location)
         if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
             self.has_list_cells, value = self.has_list_cells or len(value) > 1, value[0]
         if isinstance(value, list | dict):
@@ -271,6 +301,13 @@ class _RowBuilder:
         if messages and not self._chat and self._needs_text:
             raise InputError(f"{location} has a conversation in {self.text_column!r}. Pass --chat.")
         return messages if self._chat else None
+
+
+def _rename_keys(record: dict[Any, Any], names: Mapping[Any, str]) -> dict[str, Any]:
+    renamed = {names[key]: value for key, value in record.items()}
+    if len(renamed) < len(record):
+        raise InputError(f"two of the columns {format_choices(record)} differ only in case or spaces. Rename one.")
+    return renamed
 
 
 def _normalize_column_name(key: object) -> str:

@@ -15,6 +15,7 @@ import pandas as pd
 
 from basinscope.core import limits
 from basinscope.core.errors import DamagedStoreError
+from basinscope.core.ragged import concatenate_ranges
 from basinscope.core.store_paths import USER_DATA_LOCK
 from basinscope.prompts.selection import RowSelection, resolve_row_indices
 from basinscope.store.backends.container import Container, read_incrementally
@@ -22,7 +23,6 @@ from basinscope.store.backends.files import DirectoryBackend
 from basinscope.store.schema.checksums import compute_checksum
 from basinscope.store.schema.manifest import TOKEN_OFFSETS, ActivationKey, ArrayKey, CommitRecord, Manifest
 from basinscope.store.schema.nodes import ArraySpec, NodeSpec
-from basinscope.store.schema.tokens import concatenate_ranges
 
 _THREAD_COUNT = 8
 

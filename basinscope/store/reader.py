@@ -11,6 +11,7 @@ import pandas as pd
 from basinscope.core.errors import InputError, format_choices
 from basinscope.core.hook_point import parse_site
 from basinscope.core.layers import EMBED, Layer, LayerChoice, Site, format_layers, get_layer_depth, parse_layers
+from basinscope.core.ragged import concatenate_ranges
 from basinscope.prompts.selection import RowSelection
 from basinscope.store.array_reader import ArrayReader
 from basinscope.store.catalog.catalog import Catalog
@@ -18,7 +19,7 @@ from basinscope.store.catalog.storage import CatalogStorage
 from basinscope.store.result_cache import ResultCache
 from basinscope.store.schema.manifest import ActivationKey, GenerationKey, GenerationSpec
 from basinscope.store.schema.token_choices import parse_token_choice
-from basinscope.store.schema.tokens import TokenTable, concatenate_ranges
+from basinscope.store.schema.tokens import TokenTable
 
 
 class MarkedText(NamedTuple):

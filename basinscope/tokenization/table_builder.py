@@ -11,11 +11,12 @@ import numpy as np
 import pandas as pd
 
 from basinscope.core.errors import InputError
+from basinscope.core.ragged import compute_offsets
 from basinscope.model.chat_template import Messages
 from basinscope.model.formatting import PromptFormat, PromptRenderer, RowFormatter, TokenizerLike, encode_prompts
 from basinscope.prompts.conversations import parse_messages
 from basinscope.store.schema.token_choices import get_span_column
-from basinscope.store.schema.tokens import TokenTable, compute_offsets
+from basinscope.store.schema.tokens import TokenTable
 from basinscope.tokenization.spans import SpanError, SpanLocator, combine_span_errors
 
 

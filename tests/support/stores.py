@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 
 import basinscope
+from basinscope.core.ragged import compute_offsets
 from basinscope.store.opening import open_store
 from basinscope.store.schema.layout import StoreLayout
 from basinscope.store.schema.manifest import ActivationKey
-from basinscope.store.schema.tokens import TokenTable, compute_offsets
+from basinscope.store.schema.tokens import TokenTable
 from basinscope.store.writing.output_store import lock_output_directory
 from tests.support.reference_model import compute_relative_error
 

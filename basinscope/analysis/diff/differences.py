@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from basinscope.analysis.diff.matching import MatchedRows
+from basinscope.core.ragged import compute_offsets
 from basinscope.store.outliers import compute_norms, flag_outliers
 from basinscope.store.reader import StoreReader
 from basinscope.store.schema.manifest import ActivationKey
-from basinscope.store.schema.tokens import compute_offsets
 
 BLOCK_VALUES = 1 << 24
 """A block spans many windows, since each block reads all windows of a store whose prompts are in another order."""

@@ -11,7 +11,7 @@ import pandas as pd
 from scipy.sparse import csc_array, vstack
 
 from basinscope.analysis.data.dataset import Dataset
-from basinscope.store.schema.tokens import concatenate_ranges
+from basinscope.core.ragged import concatenate_ranges
 
 _BLOCK_ENTRIES = 500_000
 _PART_COUNT = 16

@@ -12,6 +12,7 @@ from basinscope.analysis.algorithms.points import Points, to_dense
 from basinscope.analysis.data.removal import ColumnCoding
 from basinscope.analysis.probes.discriminant import compute_margins
 from basinscope.core.errors import InputError
+from basinscope.core.ragged import concatenate_ranges
 from basinscope.prompts.selection import find_column
 from basinscope.store.array_reader import map_parallel
 from basinscope.store.codes import read_codes, resolve_code_sets
@@ -20,7 +21,6 @@ from basinscope.store.fits import Fit
 from basinscope.store.outliers import compute_norms, flag_outliers
 from basinscope.store.reader import StoreReader
 from basinscope.store.schema.manifest import ActivationKey
-from basinscope.store.schema.tokens import concatenate_ranges
 
 Columns = dict[str, np.ndarray]
 

@@ -16,6 +16,7 @@ from basinscope.core.hub import format_model_name
 from basinscope.core.layers import format_layers
 from basinscope.core.outputs import check_output_paths
 from basinscope.core.progress import track_progress
+from basinscope.core.ragged import compute_offsets
 from basinscope.core.result import Result
 from basinscope.store.chat_time import have_same_chat_time
 from basinscope.store.opening import StoreLike, open_store
@@ -25,7 +26,7 @@ from basinscope.store.schema.checksums import compute_checksum
 from basinscope.store.schema.layout import StoreLayout
 from basinscope.store.schema.manifest import ActivationKey, ArrayKey, GenerationSpec
 from basinscope.store.schema.measures import TARGET_COLUMNS, MeasureColumn
-from basinscope.store.schema.tokens import TokenTable, compute_offsets
+from basinscope.store.schema.tokens import TokenTable
 from basinscope.store.writing.output_store import lock_output_directory
 from basinscope.store.writing.writer import WindowArrays
 

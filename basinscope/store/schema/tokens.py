@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from basinscope.core.errors import InputError
+from basinscope.core.ragged import compute_offsets, concatenate_ranges
 from basinscope.store.schema.manifest import get_positions_path
 from basinscope.store.schema.token_choices import has_stored_positions, is_mean_choice
 
@@ -109,11 +110,3 @@ def append_generated_tokens(
     """The input and the positions for `generated`: the state that produced each of `generated_ids`, which -1 pads."""
     token_ids = prompt_ids + generated_ids[generated_ids >= 0][:-1].tolist()
     return token_ids, [range(len(prompt_ids) - 1, len(token_ids))]
-
-
-def compute_offsets(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
-    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
-
-
-def concatenate_ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    return np.repeat(starts + lengths - lengths.cumsum(), lengths) + np.arange(lengths.sum())
