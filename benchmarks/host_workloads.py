@@ -14,11 +14,11 @@ from unittest.mock import patch
 
 import pandas as pd
 import torch
-from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import basinscope
+from basinscope.model import prefixes
 
-_run_block = LlamaDecoderLayer.forward
+_REPEAT_COUNT = 2
 
 
 class StopCaptureError(Exception):
@@ -56,19 +56,37 @@ def measure_planning(model: Any, prompts: str, directory: Path) -> dict[str, flo
     return {"seconds": stop_times[0] - start}
 
 
-def run_first_block_only(block: Any, hidden: torch.Tensor, **options: Any) -> torch.Tensor:
-    """The engine's time is not measured. One block makes the states distinct, so they compress as real ones do."""
-    return hidden.clone() if block.self_attn.layer_idx else _run_block(block, hidden, **options)
+def skip_block(block: Any) -> None:
+    """Make `block` return its input. It still calls attention, which the engine's token tree requires."""
+    attention = block.self_attn
+    for projection in attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj:
+        projection.forward = lambda hidden: hidden[..., : attention.head_dim].contiguous()
+
+    def forward(hidden: torch.Tensor, **options: Any) -> torch.Tensor:
+        attention(hidden, **options)
+        return hidden
+
+    block.forward = forward
 
 
 def main(workload: str, model_directory: str, *prompt_files: str) -> None:
     torch.set_num_threads(1)  # so that the engine runs on the calling thread
-    LlamaDecoderLayer.forward = run_first_block_only
+    prefixes._CPU_PASS_TOKENS = prefixes._GPU_PASS_TOKENS  # the states reach the host in a GPU's batches
     model = basinscope.load_model(model_directory, device="cpu", dtype="bfloat16")
     measure = {"capture": measure_capture, "planning": measure_planning}[workload]
     with tempfile.TemporaryDirectory() as directory:
         basinscope.capture_prompts(pd.DataFrame({"text": ["Loads the weights"]}), model, Path(directory, "warm-up"))
-        print(json.dumps([measure(model, path, Path(directory, str(i))) for i, path in enumerate(prompt_files)]))
+    assert model.engine.executor.name == "tree"
+    # The engine's time is not measured. One block makes the states distinct, so they compress as real ones do.
+    for block in model.engine.adapter.blocks[1:]:
+        skip_block(block)
+
+    def measure_once(prompt_file: str) -> dict[str, float]:
+        with tempfile.TemporaryDirectory() as directory:
+            return measure(model, prompt_file, Path(directory))
+
+    best = [min(map(measure_once, [path] * _REPEAT_COUNT), key=lambda run: run["seconds"]) for path in prompt_files]
+    print(json.dumps(best))
 
 
 if __name__ == "__main__":

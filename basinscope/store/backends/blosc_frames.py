@@ -50,7 +50,7 @@ def encode_frame(chunk: np.ndarray, compressor: Compressor) -> list[FramePart]:
         blocks = chunk.view(f"<u{chunk.itemsize}").reshape(block_count, -1)
         used_bits = 0xFFFF0000 if is_bfloat16 else int(np.bitwise_or.reduce(blocks, axis=None))
         if not used_bits & 0xFF:
-            return _encode_blocks(blocks, used_bits)
+            return _encode_blocks(blocks, used_bits, _has_repeated_rows(chunk))
     codec = Blosc(compressor, BLOSC_LEVEL, Blosc.SHUFFLE, BLOSC_BLOCK_BYTES)
     return [codec.encode(chunk.astype("<f4") if is_bfloat16 else chunk)]
 
@@ -65,9 +65,16 @@ def decode_frame(frame: bytes, shape: tuple[int, ...], dtype: np.dtype) -> np.nd
     return chunk
 
 
-def _encode_blocks(blocks: np.ndarray, used_bits: int) -> list[FramePart]:
+def _has_repeated_rows(chunk: np.ndarray) -> bool:
+    """Whether a tenth of the rows start like another row, as padding and the states of a shared prefix do."""
+    return len(set(map(np.ndarray.tobytes, chunk.reshape(len(chunk), -1)[:, :8]))) < 0.9 * len(chunk)
+
+
+def _encode_blocks(blocks: np.ndarray, used_bits: int, has_repeats: bool) -> list[FramePart]:
     """`blocks` is `[block, value]`: the bits of float32 values, or their high halves. `used_bits` is their union."""
-    encoded = [[part for index in range(4) for part in _encode_plane(block, index, used_bits)] for block in blocks]
+    encoded = [
+        [part for index in range(4) for part in _encode_plane(block, index, used_bits, has_repeats)] for block in blocks
+    ]
     sizes = [sum(map(len, parts)) for parts in encoded]
     *offsets, frame_size = accumulate(sizes, initial=_HEADER.size + 4 * len(blocks))
     header = _HEADER.pack(2, 1, _ZSTD_WITH_BYTE_SHUFFLE, 4, 4 * blocks.size, 4 * blocks.shape[1], frame_size)
@@ -75,11 +82,13 @@ def _encode_blocks(blocks: np.ndarray, used_bits: int) -> list[FramePart]:
     return [header, offset_table, *(part for parts in encoded for part in parts)]
 
 
-def _encode_plane(block: np.ndarray, index: int, used_bits: int) -> tuple[bytes, FramePart]:
+def _encode_plane(block: np.ndarray, index: int, used_bits: int, has_repeats: bool) -> tuple[bytes, FramePart]:
     """Return the size prefix and the stream of byte `index` of each float32 value."""
     stream: FramePart
     if not used_bits >> 8 * index & 0xFF:
         stream = _compress_zeros(len(block))
+    elif index == _MANTISSA_PLANE and not has_repeats:
+        stream = _extract_bytes(block, index - 4 + block.itemsize)
     else:
         plane = _extract_bytes(block, index - 4 + block.itemsize)
         stream = zstd.compress(plane.data, options=_REPEAT_OPTIONS if index == _MANTISSA_PLANE else _HUFFMAN_OPTIONS)

@@ -9,7 +9,7 @@ import xxhash
 
 HashAlgorithm = Literal["sha256", "xxh3_128"]
 _HASH_FUNCTIONS: dict[HashAlgorithm, Any] = {"sha256": hashlib.sha256, "xxh3_128": xxhash.xxh3_128}
-_WIDENED_BLOCK_VALUES = 1 << 16  # fits in the L2 cache
+_WIDENED_BLOCK_VALUES = 1 << 18  # fits in the cache, and releases the GIL only a few times for a chunk
 
 
 def is_half_precision(array: np.ndarray) -> bool:
@@ -36,10 +36,13 @@ def compute_checksum(value: Any, algorithm: HashAlgorithm = "sha256") -> str:
 
 
 def _widen(values: np.ndarray) -> np.ndarray:
-    """The float32 bits. A shift is vectorized, unlike ml_dtypes' cast from bfloat16."""
-    if values.dtype.name == "bfloat16":
-        return np.left_shift(values.view(np.uint16), 16, dtype=np.uint32).astype("<u4", copy=False)
-    return values.astype("<f4")
+    """The little-endian bytes of the float32 values."""
+    if values.dtype == np.float16:
+        return values.astype("<f4")
+    # An integer cast is vectorized, unlike ml_dtypes'. Starting two bytes early moves each value to the upper half.
+    widened = np.empty(1 + len(values), "<u4")
+    widened[0], widened[1:] = 0, values.view(np.uint16)
+    return widened.view(np.uint8)[2:-2]
 
 
 def encode_canonical_json(value: Any) -> bytes:
