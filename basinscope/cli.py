@@ -37,7 +37,9 @@ def main() -> None:
     # huggingface_hub logs a warning for every retry, which would obscure the error message.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     # Importing torch and transformers creates a million objects that stay, which each collection would traverse.
-    gc.set_threshold(20_000)
+    gc.set_threshold(200_000)
+    # NumPy and SciPy each have a BLAS pool, whose idle threads spin for 2²⁸ cycles and slow the working ones.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
     BasinscopeError.shows_flags = True
     try:
         get_root_command()(prog_name="basinscope")

@@ -16,6 +16,11 @@ _TIE_FACTOR = 0.95
 _MAX_SAMPLED_PAIRS = 4_000_000
 
 
+def list_neighbor_counts(k: int, point_count: int) -> list[int]:
+    """The values of k for `ratio_by_k`, in ascending order."""
+    return sorted({min(max(1, round(k * factor)), point_count - 1) for factor in (0.5, 1, 2, 4)})
+
+
 def compute_detour_controls(
     dataset: Dataset, pairs: np.ndarray, ratios: np.ndarray, k: int, source_count: int, rng: np.random.Generator
 ) -> pd.DataFrame:
@@ -35,15 +40,12 @@ def compute_detour_controls(
 
     ratios_by_k = {}
     sources, source_indices = np.unique(pairs[:, 0], return_inverse=True)
-    # The largest k comes first, so that the others reuse its cached neighbors.
-    for other_k in sorted(
-        {min(max(1, round(k * factor)), len(dataset) - 1) for factor in (0.5, 1, 2, 4)}, reverse=True
-    ):
+    for other_k in list_neighbor_counts(k, len(dataset)):
         geodesics = compute_geodesics(distances, other_k, sources)[source_indices, pairs[:, 1]]
         ratios_by_k[str(other_k)] = np.maximum(
             1, np.divide(geodesics, linear, out=np.ones(len(pairs)), where=linear > 0)
         )
-    columns["ratio_by_k"] = pd.DataFrame(ratios_by_k).iloc[:, ::-1].to_dict("records")
+    columns["ratio_by_k"] = pd.DataFrame(ratios_by_k).to_dict("records")
     return pd.DataFrame(columns)
 
 

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import networkx as nx
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import connected_components
 
 from basinscope.analysis.algorithms.sampling import create_rng
 from basinscope.analysis.data.current_basins import BasinOptions, Groups, resolve_groups
@@ -18,8 +18,14 @@ from basinscope.analysis.data.pairs import sample_contrasting_pairs
 from basinscope.analysis.data.pipeline import analyze_each_layer
 from basinscope.analysis.data.selection import MAX_POINTS, Selection
 from basinscope.analysis.data.sources import DataSource, open_source
-from basinscope.analysis.detour_controls import compute_detour_controls
-from basinscope.analysis.graph import build_graph, build_labeled_graph, require_neighbors, write_graphml
+from basinscope.analysis.detour_controls import compute_detour_controls, list_neighbor_counts
+from basinscope.analysis.graph import (
+    build_graph,
+    build_labeled_graph,
+    find_shortest_path,
+    require_neighbors,
+    write_graphml,
+)
 from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError, require_at_least
 from basinscope.core.layers import LayerChoice, Site
@@ -122,6 +128,8 @@ def _measure_detours(
     dataset: Dataset, id_pairs: list[list[str]], groups: Groups | None, k: int, source_count: int, seed: int
 ) -> Result:
     id_pairs, kinds = sample_contrasting_pairs(dataset, groups, _PAIRED_GROUP_COUNT) if groups else (id_pairs, [])
+    if source_count:  # one search caches the neighbors for every k
+        dataset.distances.find_neighbors(list_neighbor_counts(k, len(dataset))[-1])
     graph = build_graph(dataset.distances, k)
     pairs = np.reshape(
         find_rows_by_id(dataset.prompts, [prompt_id for pair in id_pairs for prompt_id in pair]), (-1, 2)
@@ -130,7 +138,7 @@ def _measure_detours(
     if source_count:
         controls = compute_detour_controls(dataset, pairs, rows["ratio"].to_numpy(), k, source_count, create_rng(seed))
         rows = pd.concat([rows.drop(columns="route"), controls, rows["route"]], axis=1)
-    component_count, notes = nx.number_connected_components(graph), []
+    component_count, notes = int(connected_components(graph, directed=False)[0]), []
     summary = {"k": k, "components": component_count, "split": component_count > 1}
     summary["unreachable"] = int(rows["ratio"].isna().sum())
     if groups:
@@ -145,12 +153,10 @@ def _measure_detours(
     return Result(DETOURS.name, rows, {**summary, "notes": notes})
 
 
-def _measure_pair(dataset: Dataset, graph: nx.Graph, a: int, b: int) -> dict[str, Any]:
-    distances, geodesic, path = dataset.distances, np.nan, None
+def _measure_pair(dataset: Dataset, graph: csr_array, a: int, b: int) -> dict[str, Any]:
+    distances, path = dataset.distances, find_shortest_path(graph, a, b)
     linear = float(distances.compute_pair_distances([a], [b])[0])
-    with suppress(nx.NetworkXNoPath):
-        path = nx.bidirectional_dijkstra(graph, a, b)[1]
-        geodesic = float(distances.compute_pair_distances(path[:-1], path[1:]).sum())
+    geodesic = float(distances.compute_pair_distances(path[:-1], path[1:]).sum()) if path else np.nan
     is_duplicate = distances.first_copy[a] == distances.first_copy[b] or linear == 0
     return {
         "a": dataset.ids[a],

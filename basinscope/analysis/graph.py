@@ -1,10 +1,11 @@
 """The k-nearest-neighbor graph, and shortest paths in it."""
 
 import os
+from typing import TYPE_CHECKING
 
-import networkx as nx
 import numpy as np
 from scipy.sparse import csr_array
+from scipy.sparse.csgraph import dijkstra
 
 from basinscope.analysis.algorithms.distances import PairwiseDistances
 from basinscope.analysis.data.dataset import Dataset
@@ -18,6 +19,9 @@ from basinscope.core.outputs import open_output
 from basinscope.core.text import escape_invalid_xml
 from basinscope.core.types import Space
 from basinscope.prompts.selection import RowCondition
+
+if TYPE_CHECKING:
+    import networkx as nx
 from basinscope.store.codes import SaeChoice
 
 
@@ -59,13 +63,18 @@ def neighbour_graph(
 
 
 def build_labeled_graph(dataset: Dataset, k: int) -> nx.Graph:
+    import networkx as nx
+
     require_neighbors(dataset, k)
-    graph = nx.relabel_nodes(build_graph(dataset.distances, k), dict(enumerate(dataset.ids)))
+    graph, (sources, targets, lengths) = nx.empty_graph(dataset.ids), _compute_edges(dataset.distances, k)
+    graph.add_weighted_edges_from(zip(dataset.ids[sources], dataset.ids[targets], lengths.tolist(), strict=True))
     nx.set_node_attributes(graph, dataset.prompts.set_index("id").to_dict("index"))
     return graph
 
 
 def write_graphml(graph: nx.Graph, path: str | os.PathLike[str]) -> None:
+    import networkx as nx
+
     escaped, escape = nx.Graph(), escape_invalid_xml
     escaped.add_nodes_from(
         (escape(node), {escape(name): escape(value) for name, value in columns.items()})
@@ -81,7 +90,7 @@ def require_neighbors(dataset: Dataset, k: int) -> None:
     dataset.require_points(k + 1, f"A graph of {k} neighbors", ", or lower --k")
 
 
-def compute_edges(distances: PairwiseDistances, k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _compute_edges(distances: PairwiseDistances, k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return sources, targets and lengths: each point to its `k` nearest, and each duplicate to its first copy."""
     (neighbors, lengths), first_copy = distances.find_neighbors(k), distances.first_copy
     points = np.arange(len(distances))
@@ -93,17 +102,23 @@ def compute_edges(distances: PairwiseDistances, k: int) -> tuple[np.ndarray, np.
     )
 
 
-def build_graph(distances: PairwiseDistances, k: int) -> nx.Graph:
-    graph = nx.empty_graph(len(distances))
-    graph.add_weighted_edges_from(zip(*(column.tolist() for column in compute_edges(distances, k)), strict=True))
-    return graph
+def build_graph(distances: PairwiseDistances, k: int) -> csr_array:
+    """Return the edges' lengths. An edge may be stored in one direction only."""
+    sources, targets, lengths = _compute_edges(distances, k)
+    # A sparse matrix does not distinguish an edge of length 0 from a missing edge.
+    return csr_array((np.maximum(lengths, 1e-300), (sources, targets)), shape=(len(distances), len(distances)))
 
 
 def compute_geodesics(distances: PairwiseDistances, k: int, sources: np.ndarray) -> np.ndarray:
-    """Return `[sources, points]`, infinite where there is no path. SciPy is much faster than networkx for this."""
-    from scipy.sparse.csgraph import dijkstra
+    """Return `[sources, points]`, infinite where there is no path."""
+    return dijkstra(build_graph(distances, k), directed=False, indices=sources)
 
-    starts, ends, lengths = compute_edges(distances, k)
-    # A sparse matrix does not distinguish an edge of length 0 from a missing edge.
-    weights = csr_array((np.maximum(lengths, 1e-300), (starts, ends)), shape=(len(distances), len(distances)))
-    return dijkstra(weights, directed=False, indices=sources)
+
+def find_shortest_path(graph: csr_array, source: int, target: int) -> list[int] | None:
+    """Return the points from `source` to `target`, or None if no path joins them."""
+    successors, path = dijkstra(graph, directed=False, indices=target, return_predecessors=True)[1], [source]
+    while path[-1] != target:
+        if successors[path[-1]] < 0:
+            return None
+        path.append(int(successors[path[-1]]))
+    return path

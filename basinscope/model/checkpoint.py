@@ -220,11 +220,12 @@ class Checkpoint(Repository):
         self.adapter = None if adapter is None else LoraCheckpoint(*_split_revision(adapter))
         with translate_load_errors(self.name, "config"):
             config_file = self.pin_revision("config.json")
-            if self.is_adapter() and self.adapter is None and not (config_file and self._has_weights()):
+            is_adapter = self.is_adapter()
+            if is_adapter and self.adapter is None and not (config_file and self._has_weights()):
                 self.adapter = LoraCheckpoint(self.name, self.revision)
                 self._open_base_model(self.adapter)
-                config_file = self.pin_revision("config.json")
-            if self.is_adapter():
+                config_file, is_adapter = self.pin_revision("config.json"), self.is_adapter()
+            if is_adapter:
                 raise self._create_nested_adapter_error()
             self.config_file = config_file or self.get_file("config.json")
             self.config: dict[str, Any] = json.loads(self.config_file.read_bytes())

@@ -127,7 +127,7 @@ def write_report(
             space=space,
             seed=seed,
             clusters=clusters,
-            basin_spaces=tuned_basins.spaces,
+            basin_spaces=dict.fromkeys(keys if by is None else basin_keys, "raw") | tuned_basins.spaces,
             results=results,
             scores=scores,
             headline=headline,
@@ -139,7 +139,7 @@ def write_report(
     results += remove_omitted_columns(store, also, selection.omitted, omissions)
     with suppress(InputError):  # the store has fewer than two valid directions
         results.append(analyze_cosines(store))
-    featured_keys = [main_key, *basin_keys]
+    featured_keys = [*basin_keys, *([main_key] if by is None else [])]
     with show_status("Drawing the figures", progress):
         sections = build_sections(results, definitions, omissions, partial(_is_map_byproduct, store, featured_keys))
     name, notes, left_out = PurePath(store.name).name, _list_notes(store, data), omissions.format_sentences()

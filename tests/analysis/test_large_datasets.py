@@ -10,6 +10,7 @@ from scipy.spatial.distance import cdist
 from sklearn.cluster import DBSCAN
 from sklearn.datasets import make_blobs
 from sklearn.metrics import adjusted_rand_score
+from sklearn.neighbors import NearestNeighbors
 
 import basinscope
 from basinscope.analysis.algorithms import distances
@@ -133,3 +134,19 @@ def test_each_distance_between_wide_points_is_computed_once(monkeypatch):
     points, labels = make_blobs(300, 2_048, centers=4, random_state=0)
     assert adjusted_rand_score(labels, basinscope.analyze_basins(points).rows["basin"]) > 0.95
     assert sum(block_sizes) == 300 * (300 + 30) / 2
+
+
+@pytest.mark.parametrize("duplicate_count", [3, 600])
+def test_neighbors_of_a_subset_equal_those_of_sklearn(duplicate_count):
+    """The subset reuses its parent's neighbors. Few close pairs are recomputed singly, and many by whole rows."""
+    rng = np.random.default_rng(duplicate_count)
+    points = rng.standard_normal((2_200, 8))
+    points[:duplicate_count] = points[-1] + 1e-3 * rng.standard_normal((duplicate_count, 8))
+    distances, rows = PairwiseDistances(points), np.sort(rng.choice(len(points), 2_100, replace=False))
+    distances.find_neighbors(8)
+    subset = distances.select_subset(rows)
+    for count in 3, 8, 12:
+        expected = NearestNeighbors(algorithm="kd_tree").fit(points[rows]).kneighbors(n_neighbors=count)[0]
+        indices, lengths = subset.find_neighbors(count)
+        np.testing.assert_allclose(lengths, expected, rtol=1e-4)
+        np.testing.assert_allclose(np.linalg.norm(points[rows][indices] - points[rows, None], axis=2), expected, 1e-4)

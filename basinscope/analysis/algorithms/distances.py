@@ -49,7 +49,8 @@ class PairwiseDistances:
         """In float64. Centered unless they are sparse."""
         self.squared_norms = compute_squared_norms(self.points)
         self._caches_matrix = _is_matrix_cached(len(self), 0 if issparse(vectors) else vectors.shape[1])
-        self._neighbors: tuple[np.ndarray, np.ndarray] | None = None
+        self._neighbors = np.empty((len(self), 0), np.int64), np.empty((len(self), 0), np.float32)
+        """The indices and distances of `find_neighbors`. A row that has the index -1 must be searched."""
 
     def __len__(self) -> int:
         return self.points.shape[0]
@@ -81,20 +82,21 @@ class PairwiseDistances:
 
     def find_neighbors(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the indices of each point's `count` nearest other points, nearest first, and the distances."""
-        if self._neighbors is None or self._neighbors[0].shape[1] < count:
-            indices = np.empty((len(self), count), dtype=np.int64)
-            distances = np.empty((len(self), count), dtype=np.float32)
+        indices, distances = (values[:, :count] for values in self._neighbors)
+        if indices.shape[1] < count:
+            indices, distances = np.full((len(self), count), -1, np.int64), np.empty((len(self), count), np.float32)
 
-            def select_nearest(rows: np.ndarray, block: np.ndarray) -> None:
-                block[np.arange(len(rows)), rows] = np.inf
-                columns = find_smallest_columns(block, count)
-                values = np.take_along_axis(block, columns, axis=1)
-                order = np.lexsort((columns, values), axis=1)
-                indices[rows], distances[rows] = (np.take_along_axis(x, order, axis=1) for x in (columns, values))
+        def select_nearest(rows: np.ndarray, block: np.ndarray) -> None:
+            block[np.arange(len(rows)), rows] = np.inf
+            columns = find_smallest_columns(block, count)
+            values = np.take_along_axis(block, columns, axis=1)
+            order = np.lexsort((columns, values), axis=1)
+            indices[rows], distances[rows] = (np.take_along_axis(x, order, axis=1) for x in (columns, values))
 
-            self.map_blocks(select_nearest, np.arange(len(self)))
+        if len(missing_rows := np.flatnonzero((indices < 0).any(axis=1))):
+            self.map_blocks(select_nearest, missing_rows)
             self._neighbors = indices, distances
-        return self._neighbors[0][:, :count], self._neighbors[1][:, :count]
+        return indices, distances
 
     @cached_property
     def first_copy(self) -> np.ndarray:
@@ -118,6 +120,9 @@ class PairwiseDistances:
         subset = PairwiseDistances(self.points[rows])
         if "_matrix" in vars(self):
             subset._matrix = self._matrix[np.ix_(rows, rows)]
+        subset_indices = np.full(len(self), -1, np.int64)
+        subset_indices[rows] = np.arange(len(rows))
+        subset._neighbors = subset_indices[self._neighbors[0][rows]], self._neighbors[1][rows]
         return subset
 
     def _split_rows(self, rows: np.ndarray, block_values: int) -> list[np.ndarray]:
@@ -171,11 +176,16 @@ class PairwiseDistances:
         (in_columns,) = np.nonzero((columns.start <= rows) & (rows < columns.stop))
         diagonal = in_columns, rows[in_columns] - columns.start
         squared[diagonal] = np.inf
-        is_imprecise = squared.min(axis=1) < _MIN_FLOAT32_RATIO * self.squared_norms[rows]
-        squared[is_imprecise] = squared[diagonal] = 0
-        distances = np.sqrt(squared, out=squared)
-        if is_imprecise.any():
-            distances[is_imprecise] = self._compute_block_in_float64(rows[is_imprecise], columns)
+        thresholds = (_MIN_FLOAT32_RATIO * self.squared_norms[rows]).astype(np.float32)
+        close_rows = np.flatnonzero(squared.min(axis=1) < thresholds)
+        is_imprecise = squared[close_rows] < thresholds[close_rows, None]
+        squared[diagonal] = 0
+        distances = np.sqrt(np.maximum(squared, 0, out=squared), out=squared)
+        if np.count_nonzero(is_imprecise) > squared.shape[1] // 4:
+            distances[close_rows] = self._compute_block_in_float64(rows[close_rows], columns)
+        else:  # a few pairs read less memory than a product with every column
+            a, b = np.nonzero(is_imprecise)
+            distances[close_rows[a], b] = self.compute_pair_distances(rows[close_rows[a]], columns.start + b)
         return distances
 
     def _compute_block_in_float64(self, rows: np.ndarray, columns: slice) -> np.ndarray:

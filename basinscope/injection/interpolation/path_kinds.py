@@ -1,15 +1,13 @@
 """`--path`: builds the linear, spherical or geodesic path of each pair of prompts."""
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
-import networkx as nx
 import numpy as np
 
 from basinscope.analysis.data.dataset import Dataset
-from basinscope.analysis.graph import build_graph, require_neighbors
+from basinscope.analysis.graph import build_graph, find_shortest_path, require_neighbors
 from basinscope.core.errors import InputError, format_choices, require_at_least
 from basinscope.injection.interpolation.curves import Curve, Polyline, SphericalArc
 from basinscope.injection.interpolation.paths import InterpolationPath, build_paths
@@ -59,8 +57,7 @@ class PathSpec:
         graph, curves = build_graph(dataset.distances, self.k), dict[int, Curve]()
         pairs = np.reshape(find_rows_by_id(dataset.prompts, endpoint_ids.tolist()), (-1, 2))
         for index, (a, b) in enumerate(pairs.tolist()):
-            with suppress(nx.NetworkXNoPath):
-                points = [a, b] if a == b else nx.bidirectional_dijkstra(graph, a, b)[1]
+            if points := [a, b] if a == b else find_shortest_path(graph, a, b):
                 curves[index] = Polyline(np.asarray(dataset.vectors[points]), dataset.rows[points])
         return curves
 

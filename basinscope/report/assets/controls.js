@@ -66,8 +66,12 @@ function renderCaption() {
       sentences.push(`It was fitted on ${formatCount(tsneCount)}; each of the others is drawn among its nearest.`);
     if (absentCount) sentences.push(`It omits ${formatCount(absentCount)} that were not clustered. PCA shows them.`);
   }
-  if (basins && view.coloring.key === "basin")
-    sentences.push(`Basins: ${basins.description}, in ${basins.space} space.`);
+  if (view.coloring.key === "basin")
+    sentences.push(
+      basins
+        ? `Basins: ${basins.description}, in ${basins.space} space.`
+        : "No basins were fitted at this layer. To add them, run analyze basins and then report.",
+    );
   const { score } = view.coloring;
   if (score)
     sentences.push(

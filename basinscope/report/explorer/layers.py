@@ -38,7 +38,7 @@ class LayerEncoder:
     clusters: Sequence[Result]
     """The results of the embedded cluster columns. The first for a layer gives its t-SNE layout."""
     basin_spaces: Mapping[ActivationKey, str]
-    """The space of the current basins that color an array. The default is raw."""
+    """For each array that is colored by its current basins, their space."""
     fits: Sequence[Fit]
     space: str | None
     seed: int
@@ -59,7 +59,7 @@ class LayerEncoder:
             layouts["tsne"], tsne_count = extend_cluster_layout(neighbor_dataset, clusters)
         neighbors, is_exact = find_page_neighbors(neighbor_dataset, self.points.indices)
         basin_dataset = transform_dataset(self.basin_spaces.get(key), dataset, self.seed)
-        basins = resolve_optional_groups(basin_dataset)
+        basins = resolve_optional_groups(basin_dataset) if key in self.basin_spaces else None
         return {
             "name": str(key.layer),
             "tokens": key.tokens,
