@@ -9,7 +9,7 @@ from .analysis.detours import analyze_detours as analyze_detours
 from .analysis.diff.diff import analyze_diff as analyze_diff
 from .analysis.direction import analyze_direction as analyze_direction
 from .analysis.features.atlas import sae_atlas as sae_atlas
-from .analysis.graph import neighbour_graph as neighbour_graph
+from .analysis.graph_export import neighbour_graph as neighbour_graph
 from .analysis.layer_scan import analyze_layers as analyze_layers
 from .analysis.local import analyze_local as analyze_local
 from .analysis.nearest import analyze_nearest as analyze_nearest

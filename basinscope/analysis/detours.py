@@ -19,13 +19,7 @@ from basinscope.analysis.data.pipeline import analyze_each_layer
 from basinscope.analysis.data.selection import MAX_POINTS, Selection
 from basinscope.analysis.data.sources import DataSource, open_source
 from basinscope.analysis.detour_controls import compute_detour_controls, list_neighbor_counts
-from basinscope.analysis.graph import (
-    build_graph,
-    build_labeled_graph,
-    find_shortest_path,
-    require_neighbors,
-    write_graphml,
-)
+from basinscope.analysis.graph import build_graph, find_shortest_path, require_neighbors
 from basinscope.core.docstrings import document_parameters
 from basinscope.core.errors import InputError, require_at_least
 from basinscope.core.layers import LayerChoice, Site
@@ -112,6 +106,8 @@ def analyze_detours(
         groups = None if id_pairs else resolve_groups(dataset, by, basin_options)
         dataset = dataset.include_ids([prompt_id for pair in id_pairs for prompt_id in pair])
         if graphml is not None:
+            from basinscope.analysis.graph_export import build_labeled_graph, write_graphml
+
             write_graphml(build_labeled_graph(dataset, k), graphml)
         parameters = {"pairs": id_pairs, "k": k, "draws": draws, "seed": seed, **(groups.parameters if groups else {})}
         context = dataset.create_context(groups.column if groups else None)

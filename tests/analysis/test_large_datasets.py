@@ -142,9 +142,9 @@ def test_neighbors_of_a_subset_equal_those_of_sklearn(duplicate_count):
     rng = np.random.default_rng(duplicate_count)
     points = rng.standard_normal((2_200, 8))
     points[:duplicate_count] = points[-1] + 1e-3 * rng.standard_normal((duplicate_count, 8))
-    distances, rows = PairwiseDistances(points), np.sort(rng.choice(len(points), 2_100, replace=False))
-    distances.find_neighbors(8)
-    subset = distances.select_subset(rows)
+    parent, rows = distances.PairwiseDistances(points), np.sort(rng.choice(len(points), 2_100, replace=False))
+    parent.find_neighbors(8)
+    subset = parent.select_subset(rows)
     for count in 3, 8, 12:
         expected = NearestNeighbors(algorithm="kd_tree").fit(points[rows]).kneighbors(n_neighbors=count)[0]
         indices, lengths = subset.find_neighbors(count)
