@@ -107,7 +107,9 @@ def compare_with_sorted_loop(label: str, sizes: list[tuple[str, int]]) -> Iterat
 
 def generate_rows() -> Iterator[Row]:
     sizes = [("templated", 1_000), ("GSM8K", 96), ("banking77", 320)]
-    yield from compare_with_sorted_loop("GPT-2", [*sizes, ("banking77", 3_200)])
+    yield from compare_with_sorted_loop("GPT-2", sizes)
+    command = time_command(MODELS["GPT-2"], load_workloads()["banking77"][:3_200])
+    yield Row("Capture, GPT-2, 3,200 banking77", command=command)
     yield from compare_with_sorted_loop("SmolLM2", sizes)
 
 

@@ -15,7 +15,7 @@ from common import MODELS, Row, run_command, time_call
 import basinscope
 from basinscope.studies.findings import load_bundled_prompts
 
-_PROMPT, _NEW_TOKEN_COUNT, _REPEAT_COUNT = "The weather today is", 30, 2
+_PROMPT, _NEW_TOKEN_COUNT, _REPEAT_COUNT = "The weather today is", 30, 3
 _BARE_SCRIPT = f"""
 from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -41,13 +41,15 @@ def create_store(count: int, directory: str, width: int = 768) -> str:
 
 def measure_sample_agreement() -> Row:
     with tempfile.TemporaryDirectory() as directory:
-        store, labels, seconds = create_store(30_000, directory), [], []
-        for max_points in 6_000, 30_000:
+        store, labels, seconds = create_store(20_000, directory), [], []
+        for max_points in 4_000, 20_000:
             started = time.perf_counter()
             labels.append(basinscope.analyze_basins(store, draws=0, max_points=max_points).rows["basin"])
             seconds.append(time.perf_counter() - started)
     remark = f"ARI {adjusted_rand_score(*labels):.3f}; {labels[0].max() + 1} and {labels[1].max() + 1} basins"
-    return Row("Basins of 30,000 × 768, from a sample", seconds[0], "our exact basins", seconds[1], remark=remark)
+    return Row(
+        "Basins of 20,000 × 768, from a sample of 4,000", seconds[0], "our exact basins", seconds[1], remark=remark
+    )
 
 
 def measure_page_load(page: Path) -> float:

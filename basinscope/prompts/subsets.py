@@ -9,7 +9,7 @@ import pandas as pd
 from basinscope.core.errors import InputError, require_at_least
 from basinscope.prompts.conversations import Message
 from basinscope.prompts.selection import RowCondition, select_rows
-from basinscope.prompts.table import PromptTable
+from basinscope.prompts.table import PromptTable, describe_invisible_characters
 
 _TURN_COLUMNS = ("conversation", "turn")
 
@@ -34,6 +34,8 @@ def select_prompts(
         sampled_rows = np.random.default_rng(seed).permutation(table.index.unique())[:sample]
         table = table[table.index.isin(sampled_rows)]
     if where or sample is not None:
+        file_notes = describe_invisible_characters(prompts.table)
+        notes = [note for note in notes if note not in file_notes] + describe_invisible_characters(table)
         notes.append(f"Selected {len(table):,} of {row_count:,} {'user turns' if each_turn else 'prompts'}.")
     chats = {row: prompts.chats[source] for row, source in enumerate(table.index) if source in prompts.chats}
     subset = replace(prompts, table=table.reset_index(drop=True), chats=chats, notes=notes, is_subset=True)

@@ -130,7 +130,7 @@ def read_prompts(
     other_columns = prompts.json_columns | prompts.chat_columns | text_columns
     label_columns = [name for name in prompts.table if name not in other_columns]
     prompts.notes += describe_spelling_variants(prompts.table, label_columns)
-    prompts.notes += _describe_invisible_characters(prompts.table)
+    prompts.notes += describe_invisible_characters(prompts.table)
     return prompts
 
 
@@ -143,7 +143,7 @@ def _concatenate_tables(tables: list[pd.DataFrame], fallback_stems: Mapping[int,
     return table[list(dict.fromkeys(["id", "text", *table]))]
 
 
-def _describe_invisible_characters(table: pd.DataFrame) -> list[str]:
+def describe_invisible_characters(table: pd.DataFrame) -> list[str]:
     """Notes on characters that change a prompt's tokens, but that an editor does not show."""
     notes = []
     for description, pattern in _INVISIBLE_PATTERNS.items():

@@ -136,3 +136,8 @@ def test_atlas_of_imported_vectors_and_of_an_sae_that_is_never_active(tmp_path, 
     sae.save_model(tmp_path / "sae")
     basinscope.sae_encode(tmp_path / "s", tmp_path / "sae", overwrite=True)
     assert "features_that_fire: 0" in cli("sae", "atlas", tmp_path / "s", "--plot", tmp_path / "figure.png").out
+
+
+def test_a_column_without_labels_is_refused(encoded):
+    with pytest.raises(basinscope.InputError, match="No selected prompt has a label in column 'kind'"):
+        basinscope.sae_atlas(encoded[0], tokens="last", by="kind", where=[f"id={n}" for n in range(5)])

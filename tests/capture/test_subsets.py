@@ -117,3 +117,10 @@ def test_bos_is_added_once_to_stored_and_injected_prompts(tmp_path):
 
 def test_bos_changes_nothing_where_the_tokenizer_adds_it(store, prompts, llama):
     assert capture(prompts, llama, store, layer="1,2", bos=True)["prompts_run"] == 0
+
+
+def test_the_note_on_trailing_spaces_counts_only_selected_prompts(llama):
+    table = pd.DataFrame({"text": ["a ", "b ", "c ", "d"], "group": list("xxyz")})
+    for group, expected in ("y", ["The text of 1 prompt(s)"]), ("z", []):
+        notes = capture(table, llama, None, where=f"group={group}", dry_run=True)["notes"]
+        assert [note[:23] for note in notes if "ends in a space" in note] == expected

@@ -9,7 +9,13 @@ from urllib.parse import quote
 import numpy as np
 import pandas as pd
 
-from basinscope.analysis.data.current_basins import BasinOptions, Groups, resolve_column_groups, resolve_optional_groups
+from basinscope.analysis.data.current_basins import (
+    BasinOptions,
+    Groups,
+    resolve_column_groups,
+    resolve_groups,
+    resolve_optional_groups,
+)
 from basinscope.analysis.data.dataset import Dataset
 from basinscope.analysis.data.pipeline import analyze_each_layer, load_dataset
 from basinscope.analysis.data.selection import ALL_POINTS, Selection
@@ -99,7 +105,8 @@ def sae_atlas(
         assert dataset.codes is not None
         if invalid := [feature for feature in requested if not 0 <= feature < dataset.codes.features]:
             raise InputError(f"--feature must be from 0 to {dataset.codes.features - 1}, not {invalid[0]}.")
-        groups, key = resolve_column_groups(dataset, by), dataset.activation_key
+        groups = resolve_groups(dataset, by) if by else resolve_column_groups(dataset, None)
+        key = dataset.activation_key
         raw = load_dataset(store, Selection(key.layer, key.tokens, where, keep_outliers=keep_outliers, site=key.site))
         # Assigning a million tokens to the basins of their sample would take far longer than all the rest.
         basins = resolve_optional_groups(raw, None, basin_options, fitted_only=key.tokens == "all")
