@@ -49,7 +49,7 @@ class PairwiseDistances:
         """In float64. Centered unless they are sparse."""
         self.squared_norms = compute_squared_norms(self.points)
         self._caches_matrix = _is_matrix_cached(len(self), 0 if issparse(vectors) else vectors.shape[1])
-        self._neighbors = np.empty((len(self), 0), np.int64), np.empty((len(self), 0), np.float32)
+        self._neighbors: tuple[np.ndarray, np.ndarray] = np.empty((len(self), 0), int), np.empty((len(self), 0))
         """The indices and distances of `find_neighbors`. A row that has the index -1 must be searched."""
 
     def __len__(self) -> int:
