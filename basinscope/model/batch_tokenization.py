@@ -127,7 +127,7 @@ def _find_word_rules(tokenizer: Tokenizer, _vocabulary_size: int) -> _WordRules 
         return None
     if any(re.search(r"\S ", token.content) for token in added_tokens.values()):
         return None
-    space, vocabulary = pair.tokens[1][0], tokenizer.get_vocab(with_added_tokens=False)
+    space, vocabulary = pair.tokens[1][0], tokenizer.get_vocab()
     merging_characters = {space, *re.findall(f"(.)(?={re.escape(space)})", "\0".join(vocabulary), re.DOTALL)}
     # An added token can strip the space after it, and SentencePiece adds a space there.
     ids = {index for token, index in vocabulary.items() if token[-1:] not in merging_characters} - added_tokens.keys()

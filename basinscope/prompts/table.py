@@ -242,9 +242,8 @@ class _TableBuilder:
                 if cells != texts:
                     columns[name] = ["" if cell == text else cell for cell, text in zip(cells, texts, strict=True)]
         if "text" in columns:
-            columns[next(name for n in range(1, 99) if (name := "source_" * n + "text") not in columns)] = columns[
-                "text"
-            ]
+            source_name = next(name for n in range(1, 99) if (name := "source_" * n + "text") not in columns)
+            columns[source_name] = columns["text"]
         return pd.DataFrame(columns | {"text": texts})
 
     def _convert_column(self, name: str) -> list[str]:
