@@ -16,7 +16,7 @@ from sklearn.preprocessing import StandardScaler
 
 import basinscope
 
-INTENT_COUNT, PROMPTS_PER_INTENT = 10, 150
+INTENT_COUNT, PROMPTS_PER_INTENT = 10, 100
 _CLASSIFIER_PEER_LAYERS = [6]
 
 
