@@ -150,3 +150,12 @@ def test_neighbors_of_a_subset_equal_those_of_sklearn(duplicate_count):
         indices, lengths = subset.find_neighbors(count)
         np.testing.assert_allclose(lengths, expected, rtol=1e-4)
         np.testing.assert_allclose(np.linalg.norm(points[rows][indices] - points[rows, None], axis=2), expected, 1e-4)
+
+
+def test_neighbors_of_a_subset_of_a_subset_equal_those_of_sklearn():
+    points = np.random.default_rng(0).standard_normal((60, 4))
+    parent = distances.PairwiseDistances(points)
+    parent.find_neighbors(3)
+    nested = parent.select_subset(np.arange(20, 60)).select_subset(np.arange(1, 40))
+    expected = NearestNeighbors().fit(points[21:]).kneighbors(n_neighbors=3)[1]
+    np.testing.assert_array_equal(nested.find_neighbors(3)[0], expected)

@@ -120,7 +120,7 @@ class PairwiseDistances:
         subset = PairwiseDistances(self.points[rows])
         if "_matrix" in vars(self):
             subset._matrix = self._matrix[np.ix_(rows, rows)]
-        subset_indices = np.full(len(self), -1, np.int64)
+        subset_indices = np.full(len(self) + 1, -1, np.int64)  # the extra item maps the index -1 to itself
         subset_indices[rows] = np.arange(len(rows))
         subset._neighbors = subset_indices[self._neighbors[0][rows]], self._neighbors[1][rows]
         return subset
