@@ -87,13 +87,13 @@ def _encode_plane(block: np.ndarray, index: int, used_bits: int, has_repeats: bo
     stream: FramePart
     if not used_bits >> 8 * index & 0xFF:
         stream = _compress_zeros(len(block))
-    elif index == _MANTISSA_PLANE and not has_repeats:
-        stream = _extract_bytes(block, index - 4 + block.itemsize)
     else:
-        plane = _extract_bytes(block, index - 4 + block.itemsize)
-        stream = zstd.compress(plane.data, options=_REPEAT_OPTIONS if index == _MANTISSA_PLANE else _HUFFMAN_OPTIONS)
-        if len(stream) >= len(plane):  # Blosc reads a stream of the plane's size as uncompressed
-            stream = plane
+        stream = _extract_bytes(block, index - 4 + block.itemsize)
+        if index != _MANTISSA_PLANE or has_repeats:
+            options = _REPEAT_OPTIONS if index == _MANTISSA_PLANE else _HUFFMAN_OPTIONS
+            compressed = zstd.compress(stream.data, options=options)
+            if len(compressed) < len(stream):  # Blosc reads a stream of the plane's size as uncompressed
+                stream = compressed
     return struct.pack("<I", len(stream)), stream
 
 
